@@ -11,7 +11,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.options import Options, refusal
 
 DTYPES = ("float32", "bfloat16", "float16")
-QUANTIZATIONS = ("int8",)
+QUANTIZATIONS = ("int8", "int4")
 MAX_SPECULATIVE_TOKENS = 64
 MAX_AUTO_TOKENS = 16
 MAX_TOPK = 16

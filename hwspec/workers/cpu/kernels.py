@@ -12,6 +12,8 @@ else:
     except ImportError:
         native = None
 
+QUANTIZATIONS = ("int8",)  # the weight formats beside the float ones
+
 
 def available() -> bool:
     """Whether the extension was built and loads."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from hwspec.models.group import Group
 from hwspec.models.ops import Heads, Norm, Ops
 from hwspec.models.window import Window
-from hwspec.workers.cpu.kernels import instruction_sets, native, open_device
+from hwspec.workers.cpu.kernels import QUANTIZATIONS, instruction_sets, native, open_device
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
@@ -53,7 +53,7 @@ _diverted: ContextVar[tuple[KernelOps, Launch] | None] = ContextVar("diverted", 
 
 
 class KernelOps(Ops):
-    """`Ops` on the CPU kernels, with float32 activations. Weights are kept as `dtype`, or as grouped int8.
+    """`Ops` on the CPU kernels, with float32 activations. Weights are kept as `dtype`, or as grouped integers.
 
     On one instruction set, a token's results have the same bits in any batch, at any block size and thread count.
     Bad shapes, token ids and block ids raise `ValueError` before anything is written.
@@ -64,8 +64,8 @@ class KernelOps(Ops):
     ) -> None:
         if dtype not in _FORMATS:
             raise ValueError(f"the CPU kernels take float32, bfloat16 or float16, not {dtype}")
-        if quantization not in (None, "int8"):
-            raise ValueError(f"the CPU kernels take quantization None or 'int8', not {quantization!r}")
+        if quantization not in (None, *QUANTIZATIONS):
+            raise ValueError(f"the CPU kernels take quantization None or one of {QUANTIZATIONS}, not {quantization!r}")
         super().__init__(torch.device("cpu"), dtype)
         self.native_device = open_device(num_threads, instruction_set)
         self.num_threads = num_threads

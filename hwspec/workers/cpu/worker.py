@@ -37,7 +37,7 @@ class CPUWorker(ModelWorker):
     """
 
     device_option_names = ("num_threads", "instruction_set")
-    quantizations = ("int8",)
+    quantizations = kernels.QUANTIZATIONS
     _recorded: Callable[[Window], Tensor] | None = None
 
     @classmethod
