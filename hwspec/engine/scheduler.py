@@ -33,6 +33,14 @@ class Scheduler:
         self.policy = length_policy(info.speculation)
         self.leaving: set[Sequence] = set()  # removed, but with a step still in flight
 
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
 

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,6 +20,11 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a dummy matrix are equal
+
+
+class Weights(Protocol):
+    def read(self, name: str, *part: slice) -> Tensor:
+        """A whole tensor, or the part of it that has these slices."""
 
 
 class Checkpoint:
@@ -46,6 +51,14 @@ class Checkpoint:
                         self._files[name] = folder / shard
                         self._headers[name] = tuple(header.get_shape()), header.get_dtype()
 
+    @staticmethod
+    def exists(source: Source) -> bool:
+        return any((source.fetch(file) / file).exists() for file in (_INDEX, _SINGLE))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, (shape, _) in self._headers.items()}
+
     def has_own_head(self) -> bool:
         """Whether an output head is stored that differs from the embedding, whatever the config says of tying."""
         head, embedding = "lm_head.weight", "model.embed_tokens.weight"
@@ -53,6 +66,10 @@ class Checkpoint:
 
     def check(self, spec: ModelSpec) -> None:
         """Raise unless every tensor that `spec` needs is here, with the right shape."""
+        if "fc.weight" in self._headers:
+            raise InvalidInputError(
+                f"{self._name!r} is an EAGLE head; give it as the model of speculative_config, with method='eagle'"
+            )
         for name, expected in spec.tensor_shapes().items():
             if name not in self._headers:
                 why = " although tie_word_embeddings is false" if name == "lm_head.weight" else ""
@@ -66,7 +83,6 @@ class Checkpoint:
                 raise InvalidInputError(f"{name} in {self._files[name]} is {dtype}; only {', '.join(_FLOATS)} load")
 
     def read(self, name: str, *part: slice) -> Tensor:
-        """A whole tensor, or the part of it that has these slices."""
         # A mapped file counts as resident memory for as long as it is open, so each tensor gets its own mapping.
         with _open(self._files[name]) as file:
             tensor = file.get_slice(name)[part].contiguous() if part else file.get_tensor(name)

@@ -82,6 +82,22 @@ class Ops:
         held = rows.clamp(0, len(token_ids) - 1)
         return self.embed(table, replace(window, token_ids=held)).masked_fill((rows != held)[:, None], 0)
 
+    def given_embeds(self, x: Tensor, window: Window) -> Tensor:
+        """`x`, with the window's `embeds` in the rows that its `embeds_mask` marks."""
+        assert window.embeds is not None
+        assert window.embeds_mask is not None
+        return torch.where(window.embeds_mask[:, None], window.embeds.to(x.dtype), x)
+
+    def given_states(self, window: Window, columns: range) -> Tensor:
+        """[T, len(columns)]: a copy of some columns of the window's `states`."""
+        assert window.states is not None
+        part = window.states[:, columns.start : columns.stop]
+        return part.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        """A copy of one or more activations, side by side."""
+        return torch.cat(parts, dim=1)
+
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
         """The sum of `x` over several ranks. It may overwrite `x`."""
         return group.all_reduce(x)

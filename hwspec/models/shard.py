@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.checkpoint import Checkpoint, DummyCheckpoint
+from hwspec.models.checkpoint import Weights
 from hwspec.models.spec import ModelSpec
 
 
@@ -44,21 +44,14 @@ class Shard:
     @cached_property
     def spec(self) -> ModelSpec:
         """The shapes on this rank."""
-        whole, size = self.whole, self.size
-        return replace(
-            whole,
-            vocab_size=-(-whole.vocab_size // size),
-            intermediate_size=-(-whole.intermediate_size // size),
-            num_heads=whole.num_heads // size,
-            num_kv_heads=max(whole.num_kv_heads // size, 1),
-        )
+        return self.whole.split(self.size)
 
     @property
     def token_ids(self) -> range:
         """The rows of the embedding and the output head on this rank, padding included."""
         return range(self.rank * self.spec.vocab_size, (self.rank + 1) * self.spec.vocab_size)
 
-    def read(self, checkpoint: Checkpoint | DummyCheckpoint, name: str) -> Tensor:
+    def read(self, checkpoint: Weights, name: str) -> Tensor:
         """This rank's part of a tensor, reading no more of the checkpoint than that."""
         shape, whole = self._shapes[name], self._whole_shapes[name]
         if self.rank and name.endswith(("o_proj.bias", "down_proj.bias")):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -80,6 +80,16 @@ class ModelSpec:
             shapes["lm_head.weight"] = (self.vocab_size, hidden)
         return shapes
 
+    def split(self, size: int) -> Self:
+        """The shapes on one of `size` ranks."""
+        return replace(
+            self,
+            vocab_size=-(-self.vocab_size // size),
+            intermediate_size=-(-self.intermediate_size // size),
+            num_heads=self.num_heads // size,
+            num_kv_heads=max(self.num_kv_heads // size, 1),
+        )
+
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize
 
@@ -105,10 +115,15 @@ def read_spec(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
+    return parse_spec(raw, generation, folder / "config.json")
+
+
+def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelSpec:
+    """The spec for the contents of the config at `path`, and of the generation config beside it."""
     try:
         return _spec(_complete(raw), generation)
     except Exception as error:  # transformers reports a bad field with exceptions of many kinds
-        raise InvalidInputError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from error
+        raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from error
 
 
 def _complete(raw: dict[str, Any]) -> Any:

@@ -32,6 +32,13 @@ class Window:
     # [T, W] bool, only for a backend with the `trees` capability. Column i stands for entry context_lens[b] - W + i,
     # and False hides that entry from the token. What a token still sees is the path from the root to itself.
     tree_mask: Tensor | None = None
+    # Only with the `prompt_embeds` capability: tokens where the mask is True take their row in place of an embedding.
+    embeds: Tensor | None = None  # [T, hidden_size] float32
+    embeds_mask: Tensor | None = None  # [T] bool
+    # Only for a worker that holds an EAGLE head: the hidden state that goes with each token, of any float dtype.
+    states: Tensor | None = None  # [T, spec.state_width] the target's, or with `own_states` [T, hidden_size]
+    own_states: bool = False  # host; `states` are rows of what the head's own `forward` returned
+    kv_only: bool = False  # host; nothing reads the result, so a pass may stop after its last cache write
 
     def to(self, device: torch.device) -> Window:
         """The same window on another device."""

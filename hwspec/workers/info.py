@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 from hwspec.config import MAX_AUTO_TOKENS, WorkerConfig
@@ -23,6 +24,8 @@ class Capabilities:
     swap: bool = False  # blocks can be copied to host memory and back
     trees: bool = False  # attention obeys `Window.tree_mask`, and `move_kv` works
     batch_invariant: bool = False  # a token's logits are bit-identical in any window
+    hidden_states: bool = False  # `forward` returns the inputs of `state_layers` too, and can run an EAGLE head
+    prompt_embeds: bool = False  # `forward` obeys `Window.embeds`
 
     def __and__(self, other: Capabilities) -> Capabilities:
         return Capabilities(**{f.name: getattr(self, f.name) and getattr(other, f.name) for f in fields(self)})
@@ -32,13 +35,19 @@ class Capabilities:
 class SpeculationInfo:
     """How a `SpecDecodeWorker` speculates."""
 
-    method: str  # "draft_model", "ngram", or "host" for a `HostProposer`
+    method: str  # "draft_model", "eagle", "eagle3", "ngram", or "host" for a `HostProposer`
     num_speculative_tokens: int | str  # the depth, or "auto"
     topk: int = 1
     acceptance: str
     disable_by_batch_size: int | None = None
     draft: WorkerInfo | None = None  # None for a proposer without a model
     looks_up: bool = False  # whether a strong n-gram match can take the draft model's place
+    prefill_token_shift: bool | None = None  # None unless the draft is an EAGLE head
+    kv_sharing_mapping: Mapping[int, int] | None = None
+
+    @property
+    def has_head(self) -> bool:
+        return self.prefill_token_shift is not None
 
     @property
     def max_depth(self) -> int:
@@ -64,6 +73,7 @@ class WorkerInfo:
     block_bytes: int  # one block on this rank, a draft's share included
     capabilities: Capabilities
     speculation: SpeculationInfo | None = None
+    hidden_size: int = 0  # the width of a row of `prompt_embeds`
 
     def fitting_model_len(self, num_blocks: int) -> int:
         """The longest request in a cache of `num_blocks`. Raises if that breaks a `max_model_len` that was set."""

@@ -17,6 +17,9 @@ from hwspec.errors import InvalidInputError
 from hwspec.models.checkpoint import Checkpoint, DummyCheckpoint
 from hwspec.models.decoder import Decoder
 from hwspec.models.group import Group
+from hwspec.models.head import Head
+from hwspec.models.head_checkpoint import HeadCheckpoint
+from hwspec.models.head_spec import HeadSpec
 from hwspec.models.ops import GATHERED_ENTRIES, Ops
 from hwspec.models.shard import Shard
 from hwspec.models.source import Source
@@ -51,6 +54,8 @@ class ModelWorker(BaseWorker):
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
+    # Set before `load_model`, and only with the `hidden_states` capability: the layers whose inputs `forward` returns.
+    state_layers: tuple[int, ...] = ()
 
     def __init__(self, config: WorkerConfig) -> None:
         if not isinstance(config, WorkerConfig):
@@ -64,7 +69,7 @@ class ModelWorker(BaseWorker):
         self._decoder: Decoder | None = None
         self.caches: list[Tensor] = []  # one for each layer, with the block as first dimension
         self.host_caches: list[Tensor] = []  # the same for swapped blocks
-        self._source = Source(config.model, config.revision, config.download_dir)
+        self.source = Source(config.model, config.revision, config.download_dir)
         self._runner: StepRunner | None = None
 
     # Facts about the device
@@ -111,7 +116,7 @@ class ModelWorker(BaseWorker):
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return read_spec(self._source.fetch("config.json", "generation_config.json"))
+        return read_spec(self.source.fetch("config.json", "generation_config.json"))
 
     @property
     def shard(self) -> Shard:
@@ -159,7 +164,7 @@ class ModelWorker(BaseWorker):
         }
         unread = 0 if self.spec.tied_embeddings else sizes["model.embed_tokens.weight"]
         return WorkerInfo(
-            config=replace(self.config, revision=self._source.commit or self.config.revision),
+            config=replace(self.config, revision=self.source.commit or self.config.revision),
             device=self.device_name(),
             dtype=str(self.dtype).removeprefix("torch."),
             vocab_size=self.spec.vocab_size,
@@ -173,6 +178,7 @@ class ModelWorker(BaseWorker):
             streamed_bytes=sum(sizes.values()) - unread,
             block_bytes=self.get_cache_block_size_bytes(),
             capabilities=self.capabilities,
+            hidden_size=self.spec.hidden_size,
         )
 
     # Starting and stopping
@@ -191,7 +197,9 @@ class ModelWorker(BaseWorker):
         """
         if self.config.load_format == "dummy":
             return partial(self.shard.read, DummyCheckpoint(self.spec))
-        checkpoint = Checkpoint(self._source)
+        if isinstance(self.spec, HeadSpec):
+            return partial(self.shard.read, HeadCheckpoint(self.source, self.spec))
+        checkpoint = Checkpoint(self.source)
         if self.spec.tied_embeddings and checkpoint.has_own_head():
             self.spec = replace(self.spec, tied_embeddings=False)
         checkpoint.check(self.spec)
@@ -208,7 +216,10 @@ class ModelWorker(BaseWorker):
                 bar.update()
                 return read(tensor)
 
-            self._decoder = Decoder(self.spec, self.ops, read_and_count, self.max_model_len, self.group)
+            model = Head if isinstance(self.spec, HeadSpec) else Decoder
+            self._decoder = model(
+                self.spec, self.ops, read_and_count, self.max_model_len, self.group, self.state_layers
+            )
 
     def shutdown(self) -> None:
         self._decoder = self._runner = None
@@ -222,7 +233,7 @@ class ModelWorker(BaseWorker):
     def step_bytes(self) -> int:
         """The memory that the largest step needs beside weights and cache. This default is an estimate from above."""
         spec, tokens = self.shard.spec, self.max_num_batched_tokens
-        activations = 4 * tokens * (4 * spec.intermediate_size + 8 * spec.hidden_size)
+        activations = 4 * tokens * (4 * spec.intermediate_size + (8 + 4 * len(self.state_layers)) * spec.hidden_size)
         logits = _BYTES_PER_LOGIT * min(tokens, logit_rows(self.max_num_seqs)) * self.spec.vocab_size
         return activations + logits + self.attention_bytes() + Slots.size_bytes(self.describe())
 
@@ -280,6 +291,11 @@ class ModelWorker(BaseWorker):
         for cache in self.caches:
             self.ops.move_kv(cache, sources, destinations)
 
+    def share_kv(self, target: ModelWorker, layers: Mapping[int, int], blocks: Tensor) -> None:
+        """Copy whole blocks from the caches of `target`, a worker like this one, by {own layer: its layer}."""
+        for own, other in layers.items():
+            self.caches[own][blocks] = target.caches[other][blocks]
+
     # A step
 
     @property
@@ -291,7 +307,9 @@ class ModelWorker(BaseWorker):
     def forward(self, window: Window) -> Tensor:
         """Write the window's KV and return one row per token for `logits`, which may be valid only until the next call.
 
-        A runtime with its own model may return [T, vocab_size] logits instead, as a host tensor or NumPy array.
+        With `state_layers`, each row goes on with the unnormalized input of each of those layers, and `logits` gets
+        only its first `hidden_size` columns. A runtime with its own model may return [T, vocab_size] logits instead,
+        as a host tensor or NumPy array.
         """
         return self.decoder.forward(window, self.caches)
 

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -43,9 +44,9 @@ class Launch:
             raise ValueError(f"the window has {len(window.token_ids)} tokens, but the input has {self.num_tokens}")
         self.program.run(None if window is None else native_window(window))
 
-    def call(self, function: Callable[[Any], Tensor], argument: Tensor | Window, width: int) -> Tensor:
-        """An op that is Python and no kernel: `function` makes [num_tokens, width] of an activation or the window."""
-        return function(argument)
+    def call(self, function: Callable[..., Tensor], width: int, *arguments: Tensor | Window) -> Tensor:
+        """An op that is Python and no kernel: `function` makes [num_tokens, width] of activations or the window."""
+        return function(*arguments)
 
 
 # The ops being recorded in this thread, and where their calls go.
@@ -126,10 +127,19 @@ class KernelOps(Ops):
 
     def embed_part(self, table: native.Matrix, window: Window, token_ids: range) -> Tensor:
         embed = partial(super().embed_part, table, token_ids=token_ids)
-        return self._launch(len(window.token_ids)).call(embed, window, table.inputs)
+        return self._launch(len(window.token_ids)).call(embed, table.inputs, window)
+
+    def given_embeds(self, x: Tensor, window: Window) -> Tensor:
+        return self._launch(x.shape[0]).call(super().given_embeds, x.shape[1], x, window)
+
+    def given_states(self, window: Window, columns: range) -> Tensor:
+        return self._launch(len(window.token_ids)).call(partial(_columns, columns), len(columns), window)
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return self._launch(parts[0].shape[0]).call(_concat, sum(part.shape[1] for part in parts), *parts)
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        return self._launch(x.shape[0]).call(group.all_reduce, x, x.shape[1])
+        return self._launch(x.shape[0]).call(group.all_reduce, x.shape[1], x)
 
     def linear(self, x: Tensor, matrix: native.Matrix) -> Tensor:
         launch = self._launch(x.shape[0])
@@ -201,6 +211,16 @@ def native_window(window: Window) -> native.Window:
         _dense(window.block_tables),
         None if window.tree_mask is None else _dense(window.tree_mask),
     )
+
+
+# NumPy does these copies, since a large one would wake torch's threads, which then spin beside the kernels' own.
+def _columns(columns: range, window: Window) -> Tensor:
+    assert window.states is not None
+    return torch.from_numpy(window.states.float().numpy()[:, columns.start : columns.stop].copy())
+
+
+def _concat(*parts: Tensor) -> Tensor:
+    return torch.from_numpy(np.concatenate([part.numpy() for part in parts], axis=1))
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:

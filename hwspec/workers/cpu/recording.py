@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -23,29 +23,42 @@ class RecordedForward:
         forward = RecordedForward(ops, lambda window: decoder.forward(window, caches), max_tokens=512)
         hidden = forward(window)
 
-    `forward` is called once, with placeholders. It may only hand the window and each op's result to other ops of
-    `ops`. The weights and caches that it uses are kept alive. A result has the bits that `forward` would give, and
-    the next call overwrites it, so one object serves one thread at a time. A shard's pass is one native call
-    between each collective and the next.
+    `forward` is called once for each kind of window, with placeholders. It may only hand the window and each op's
+    result to other ops of `ops`. The weights and caches that it uses are kept alive. A result has the bits that
+    `forward` would give, and the next call overwrites it, so one object serves one thread at a time. An op that is
+    Python, such as a collective, ends one native call and starts another.
     """
 
     def __init__(self, ops: KernelOps, forward: Callable[[Window], Tensor], max_tokens: int) -> None:
         if max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
-        recording = _Recording(ops, max_tokens)
-        with ops.diverted(recording):
-            self._result = torch.from_numpy(recording.buffer(forward(recording.window)))
-        self._interludes, self._program = recording.interludes, recording.program
+        self._ops, self._forward, self._max_tokens = ops, forward, max_tokens
+        self._passes = {_Kind(): self._record(_Kind())}
 
     def __call__(self, window: Window) -> Tensor:
         """[T, width]: the result of `forward` for a window of up to `max_tokens` tokens."""
+        kind = _Kind(window.embeds is not None, window.own_states, window.kv_only)
+        recording, result = self._passes.get(kind) or self._passes.setdefault(kind, self._record(kind))
         checked, count = native_window(window), window.token_ids.shape[0]
-        for interlude in self._interludes:
+        for interlude in recording.interludes:
             interlude.before.run(checked)
-            argument = window if interlude.source is None else torch.from_numpy(interlude.source[:count])
-            interlude.result[:count] = interlude.function(argument).numpy()
-        self._program.run(checked)
-        return self._result[:count]
+            arguments = (window if source is None else torch.from_numpy(source[:count]) for source in interlude.sources)
+            interlude.result[:count] = interlude.function(*arguments).numpy()
+        recording.program.run(checked)
+        return result[:count]
+
+    def _record(self, kind: _Kind) -> tuple[_Recording, Tensor]:
+        recording = _Recording(self._ops, self._max_tokens, kind)
+        with self._ops.diverted(recording):
+            return recording, torch.from_numpy(recording.buffer(self._forward(recording.window)))
+
+
+class _Kind(NamedTuple):
+    """What a model may branch on in a window."""
+
+    has_embeds: bool = False
+    own_states: bool = False
+    kv_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,8 @@ class _Interlude:
     """A call to Python within a pass, and the kernels since the last one."""
 
     before: native.Program
-    function: Callable[[Any], Tensor]
-    source: NDArray[Any] | None  # [max_tokens, any width], or None for a function of the window
+    function: Callable[..., Tensor]
+    sources: list[NDArray[Any] | None]  # its arguments: [max_tokens, any width], or None for the window
     result: NDArray[Any]  # [max_tokens, width]
 
 
@@ -64,11 +77,16 @@ class _Recording(Launch):
     A placeholder's buffer is used again once `forward` has dropped it, so all layers share a few that stay in cache.
     """
 
-    def __init__(self, ops: KernelOps, max_tokens: int) -> None:
+    def __init__(self, ops: KernelOps, max_tokens: int, kind: _Kind) -> None:
         super().__init__(ops.native_device, max_tokens)
         tokens = torch.empty(max_tokens, dtype=torch.int64, device="meta")
         starts, lens, tables = (tokens.new_empty(shape) for shape in ((2,), (1,), (1, 1)))
-        self.window = Window(tokens, tokens, tokens, starts, lens, tables, (max_tokens,), max_tokens)
+        self.window = replace(
+            Window(tokens, tokens, tokens, starts, lens, tables, (max_tokens,), max_tokens),
+            embeds=tokens if kind.has_embeds else None,
+            own_states=kind.own_states,
+            kv_only=kind.kv_only,
+        )
         self.interludes: list[_Interlude] = []
         self._device = ops.native_device
         self._live: dict[int, NDArray[Any]] = {}  # by the id of the placeholder
@@ -91,11 +109,11 @@ class _Recording(Launch):
             raise ValueError("a recorded function must pass on each op's result unchanged: torch's ops do not replay")
         return self._live[id(activation)]
 
-    def call(self, function: Callable[[Any], Tensor], argument: Tensor | Window, width: int) -> Tensor:
-        if isinstance(argument, Window):
-            self.finish(argument)
-        source, out = self.buffer(argument) if isinstance(argument, Tensor) else None, self.output(width)
-        self.interludes.append(_Interlude(self.program, function, source, self.buffer(out)))
+    def call(self, function: Callable[..., Tensor], width: int, *arguments: Tensor | Window) -> Tensor:
+        self.finish(next((argument for argument in arguments if isinstance(argument, Window)), None))
+        sources = [self.buffer(argument) if isinstance(argument, Tensor) else None for argument in arguments]
+        out = self.output(width)
+        self.interludes.append(_Interlude(self.program, function, sources, self.buffer(out)))
         self.program = native.Program(self._device, self.num_tokens)
         return out
 

@@ -62,7 +62,9 @@ class CPUWorker(ModelWorker):
 
     @property
     def capabilities(self) -> Capabilities:  # type: ignore[override]
-        return Capabilities(prefix_sharing=True, trees=True, batch_invariant=kernels.available())
+        return Capabilities(
+            prefix_sharing=True, trees=True, batch_invariant=kernels.available(), hidden_states=True, prompt_embeds=True
+        )
 
     def device_name(self) -> str:
         if isinstance(self.ops, KernelOps):
