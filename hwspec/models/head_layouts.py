@@ -14,13 +14,17 @@ from hwspec.models.source import Source
 from hwspec.models.spec import ModelSpec, parse_spec, read_json
 
 
-def read_head_spec(source: Source, method: str | None, target: ModelSpec, lender: Source) -> HeadSpec | None:
+def read_head_spec(
+    source: Source, method: str | None, target: ModelSpec, lender: Source, *, dummy: bool = False
+) -> HeadSpec | None:
     """The head in `source`, or None if that holds an ordinary model. `method` is what the user said it is."""
     path = source.fetch("config.json") / "config.json"
     raw = read_json(path)
     marked = "draft_vocab_size" in raw or "eagle" in str(raw.get("architectures")).lower()
     # EAGLE-1's config is that of a one-layer Llama, so only its tensors can tell.
     if not (marked or method in HEAD_METHODS or raw.get("num_hidden_layers") == 1):
+        return None
+    if dummy and not marked and method not in HEAD_METHODS:
         return None
     tensors = HeadTensors(source)
     shapes = tensors.shapes
