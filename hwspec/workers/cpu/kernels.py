@@ -12,7 +12,7 @@ else:
     except ImportError:
         native = None
 
-QUANTIZATIONS = ("int8",)  # the weight formats beside the float ones
+QUANTIZATIONS = ("int8", "int4")  # the weight formats beside the float ones
 
 
 def available() -> bool:

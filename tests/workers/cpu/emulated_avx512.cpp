@@ -1,4 +1,4 @@
-// The AVX-512 form for a machine that has only AVX2: the same source, with SIMDe standing in for the intrinsics.
+// An AVX-512 form for a machine that has only AVX2: the file SOURCE, with SIMDe standing in for the intrinsics.
 #include <immintrin.h>
 #include <simde/x86/avx512.h>
 
@@ -42,6 +42,8 @@ __m256i narrow_floats(__mmask16 mask, simde__m512 floats) {
 #define _mm512_maskz_cvtph_ps widen_halves
 #define _mm512_maskz_cvtepu16_epi32 widen_shorts
 #define _mm512_abs_epi8 simde_mm512_abs_epi8
+#define _mm512_add_epi16 simde_mm512_add_epi16
+#define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
@@ -51,4 +53,4 @@ __m256i narrow_floats(__mmask16 mask, simde__m512 floats) {
 #define _mm512_setzero_si512 simde_mm512_setzero_si512
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask
 
-#include "simd/avx512.cpp"
+#include SOURCE

@@ -120,6 +120,7 @@ int main() {
     run_matrix("bfloat16", Format::bfloat16);
     run_matrix("float16", Format::float16);
     run_matrix("int8", Format::int8);
+    run_matrix("int4", Format::int4);
     run_attention("float32", Type::float32, 0);
     run_attention("bfloat16", Type::bfloat16, 37);
     run_attention("float16", Type::float16, 0);

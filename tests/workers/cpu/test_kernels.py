@@ -14,11 +14,11 @@ from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "int8")]
+FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "int8"), (torch.bfloat16, "int4")]
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
 
 every_set = pytest.mark.parametrize("instruction_set", kernels.instruction_sets())
-every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS, ids=["fp32", "bf16", "fp16", "int8"])
+every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS, ids=["fp32", "bf16", "fp16", "int8", "int4"])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
 
 
@@ -111,11 +111,34 @@ def test_int8_weights_are_within_half_a_step_of_their_group(instruction_set):
 
 
 @every_set
+def test_int4_weights_take_16_values_a_group_and_beat_rounding_to_nearest(instruction_set):
+    weight = torch.randn(37, 1000) * 10.0 ** torch.randint(-25, 25, (37, 1))
+    weight[:, 32:64] *= 100
+    ops = make_ops(instruction_set, quantization="int4")
+    groups, stored = in_groups(weight).double(), in_groups(stored_weight(ops, ops.matrix(weight))).double()
+    assert max(len(group.unique()) for group in stored.flatten(0, 1)) == 16
+    step = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
+    rounded = (groups / step).round().clamp(-8, 7) * step
+    error, plain_error = (((values - groups) / step).square().mean((1, 2)) for values in (stored, rounded))
+    assert (error < plain_error).all()
+    assert error.mean() < 0.91 * plain_error.mean()
+
+
+@every_set
+def test_int4_keeps_weights_that_it_can_hold_exactly(instruction_set):
+    steps = torch.randint(-8, 8, (37, 3, 32)).index_fill(2, torch.tensor(5), -8)
+    weight = (steps * torch.randn(37, 3, 1).bfloat16().float()).flatten(1)
+    weight[3] = 0
+    ops = make_ops(instruction_set, quantization="int4")
+    assert torch.equal(stored_weight(ops, ops.matrix(weight)), weight)
+
+
+@every_set
 @every_format
 def test_matrix_bytes_is_what_a_matrix_takes(instruction_set, dtype, quantization):
     ops = make_ops(instruction_set, dtype, quantization)
     assert ops.matrix_bytes(103, 24) == ops.matrix(torch.zeros(103, 24)).nbytes
-    assert ops.matrix_bytes(64, 96) == 64 * 96 * (34 / 32 if quantization else dtype.itemsize)
+    assert ops.matrix_bytes(64, 96) == 64 * 96 * {"int8": 34 / 32, "int4": 18 / 32, None: dtype.itemsize}[quantization]
 
 
 @every_set
@@ -147,10 +170,13 @@ def test_int8_rounds_activations_to_the_nearest_step(instruction_set):
 
 
 @every_set
-def test_int8_does_not_saturate_on_its_largest_products(instruction_set):
-    ops = make_ops(instruction_set, quantization="int8")
-    signs = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
-    assert_close(ops.linear(signs, ops.matrix(signs * 127)), signs @ signs.T * 127)
+@pytest.mark.parametrize(("quantization", "ends"), [("int8", (-127.0, 127.0)), ("int4", (-8.0, 7.0))])
+def test_integer_sums_do_not_overflow_on_their_largest_products(instruction_set, quantization, ends):
+    ops = make_ops(instruction_set, quantization=quantization)
+    pairs = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).repeat_interleave(2, dim=1).repeat(1, 8)
+    x, weight = 2.0 * pairs - 1, torch.tensor(ends)[pairs]
+    weight[:, 0] = ends[0]
+    assert_close(ops.linear(x, ops.matrix(weight)), x @ weight.T)
 
 
 @every_set

@@ -63,20 +63,22 @@ def assert_agrees(actual, expected):
         np.testing.assert_array_equal(values, actual[name.removesuffix("/chunked")], err_msg=name)
 
 
-def test_neon_agrees_under_emulation(tmp_path, expected):
+@pytest.mark.parametrize(("form", "cpu"), [("neon", "cortex-a53"), ("neon_dotprod", "neoverse-n1")])
+def test_neon_agrees_under_emulation(tmp_path, expected, form, cpu):
     emulator = tool("qemu-aarch64")
-    driver = build_driver(tmp_path, "aarch64-linux-gnu-g++", "neon", "-O2", "-static")
-    assert_agrees(results(emulator, driver), expected)
+    driver = build_driver(tmp_path, "aarch64-linux-gnu-g++", form, "-O2", "-static")
+    assert_agrees(results(emulator, "-cpu", cpu, driver), expected)
 
 
-def test_avx512_agrees_under_emulation(tmp_path, expected):
+@pytest.mark.parametrize("form", ["avx512", "avx512_vnni"])
+def test_avx512_agrees_under_emulation(tmp_path, expected, form):
     if "avx2" not in kernels.instruction_sets():
         pytest.skip("the emulation runs on AVX2")
     probe = [tool("c++"), "-E", "-x", "c++", "-include", "simde/simde-arch.h", os.devnull]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         pytest.skip("SIMDe's headers (libsimde-dev) are not installed")
-    flags = ["-O0", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi"]
-    driver = build_driver(tmp_path, "c++", "avx512", *flags, source=HERE / "emulated_avx512.cpp")
+    flags = ["-O0", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", f'-DSOURCE="simd/{form}.cpp"']
+    driver = build_driver(tmp_path, "c++", form, *flags, source=HERE / "emulated_avx512.cpp")
     assert_agrees(results(driver), expected)
 
 

@@ -70,8 +70,9 @@ Format format_named(const std::string& name) {
     if (name == "float32") return Format::float32;
     if (name == "bfloat16") return Format::bfloat16;
     if (name == "float16") return Format::float16;
-    require(name == "int8", "the format must be float32, bfloat16, float16 or int8");
-    return Format::int8;
+    if (name == "int8") return Format::int8;
+    require(name == "int4", "the format must be float32, bfloat16, float16, int8 or int4");
+    return Format::int4;
 }
 
 Index matrix_bytes(const Device& device, const std::string& format, Index outputs, Index inputs) {

@@ -8,7 +8,7 @@ namespace hwspec {
 using Index = std::int64_t;
 
 enum class Type { float32, bfloat16, float16 };
-enum class Format { float32, bfloat16, float16, int8 };
+enum class Format { float32, bfloat16, float16, int8, int4 };
 
 constexpr Index kBiasPadding = 64;
 
@@ -65,6 +65,7 @@ struct Kernels {
     std::uint32_t (*stream)(int, const char* data, Index bytes, int streams, Index prefetch_distance);
 };
 
-extern const Kernels avx2_kernels, avx512_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, neon_kernels, neon_dotprod_kernels,
+    portable_kernels;
 
 }  // namespace hwspec

@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace hwspec {
@@ -21,11 +23,18 @@ std::vector<const Kernels*> usable_kernels() {
     const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
     if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+            if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_kernels);
             usable.push_back(&avx512_kernels);
+        }
         usable.push_back(&avx2_kernels);
     }
 #elif defined(__aarch64__)
+#if defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon_dotprod_kernels);
+#elif defined(__ARM_FEATURE_DOTPROD)
+    usable.push_back(&neon_dotprod_kernels);
+#endif
     usable.push_back(&neon_kernels);
 #endif
     usable.push_back(&portable_kernels);

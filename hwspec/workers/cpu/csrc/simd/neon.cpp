@@ -6,23 +6,19 @@
 namespace hwspec {
 namespace {
 
-constexpr int kLanes = 4, kRegisters = 32;
-#include "vectors.h"
+#include "neon.h"
 
-HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
-    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
-}
-
-HWSPEC_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
-HWSPEC_INLINE Words load_shorts(const void* from) { return Words(vmovl_u16(uint16x4_t(read<Shorts>(from)))); }
-HWSPEC_INLINE Floats load_halves(const void* from) { return Floats(vcvt_f32_f16(float16x4_t(read<Shorts>(from)))); }
-HWSPEC_INLINE void store_halves(void* to, Floats v) { write(to, Shorts(vcvt_f16_f32(float32x4_t(v)))); }
+constexpr int kByteOffset = 0;
+constexpr bool kShortSums = false;
 
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(w)), vget_low_s8(int8x16_t(x)));
     const int16x8_t high = vmull_high_s8(int8x16_t(w), int8x16_t(x));
     return Ints(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
 }
+
+HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
+HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

@@ -31,6 +31,9 @@ HWSPEC_INLINE void store_halves(void* to, Floats v) {
     write(to, __builtin_convertvector(half | (Words(v) >> 16 & 0x8000), Shorts));
 }
 
+constexpr int kByteOffset = 0;
+constexpr bool kShortSums = false;
+
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     typedef std::int16_t Signed __attribute__((vector_size(4 * kLanes)));
     typedef std::uint16_t Unsigned __attribute__((vector_size(4 * kLanes)));
@@ -38,6 +41,9 @@ HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     const Ints pairs = Ints(even + (Signed(w) >> 8) * (Signed(x) >> 8));
     return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
+
+HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
+HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

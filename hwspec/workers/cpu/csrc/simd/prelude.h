@@ -22,12 +22,14 @@
 #if defined(__clang__)
 #define HWSPEC_UNROLL _Pragma("unroll")
 #define HWSPEC_NO_UNROLL _Pragma("nounroll")
+#define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(unroll count)
 #define HWSPEC_BEGIN_TARGET(features) \
     HWSPEC_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HWSPEC_END_TARGET _Pragma("clang attribute pop")
 #else
 #define HWSPEC_UNROLL _Pragma("GCC unroll 16")
 #define HWSPEC_NO_UNROLL _Pragma("GCC unroll 1")
+#define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(GCC unroll count)
 #define HWSPEC_BEGIN_TARGET(features) _Pragma("GCC push_options") HWSPEC_PRAGMA(GCC target(features))
 #define HWSPEC_END_TARGET _Pragma("GCC pop_options")
 #endif

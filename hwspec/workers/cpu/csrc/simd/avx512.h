@@ -1,0 +1,20 @@
+// What both AVX-512 forms share.
+
+constexpr int kLanes = 16, kRegisters = 32;
+#include "vectors.h"
+
+// The unmasked conversions compile to the same code, but GCC 12 warns about their undefined pass-through operand.
+constexpr __mmask16 kAll = 0xFFFF;
+
+HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+HWSPEC_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
+
+HWSPEC_INLINE Words load_shorts(const void* from) {
+    return Words(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(read<Shorts>(from))));
+}
+
+HWSPEC_INLINE Floats load_halves(const void* from) { return _mm512_maskz_cvtph_ps(kAll, __m256i(read<Shorts>(from))); }
+
+HWSPEC_INLINE void store_halves(void* to, Floats v) {
+    write(to, Shorts(_mm512_maskz_cvtps_ph(kAll, v, _MM_FROUND_TO_NEAREST_INT)));
+}
