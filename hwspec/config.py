@@ -8,12 +8,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from hwspec.errors import InvalidInputError
-from hwspec.options import Options, refusal
+from hwspec.options import Options, is_integer, refusal
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4")
 MAX_SPECULATIVE_TOKENS = 64
 MAX_AUTO_TOKENS = 16
+MAX_MODEL_DEPTH = 8  # of an automatic length, when a model drafts
 MAX_TOPK = 16
 REJECTION_TOKENS = 4
 MAX_PROMPT_LOOKUP = 64
@@ -79,9 +80,11 @@ class SpeculationConfig(Options):
     draft_tensor_parallel_size: int | None = None  # None: the target's if the draft can be split so, else 1
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
+    prefill_token_shift: bool | None = None  # None: True, unless KV is shared
+    kv_sharing_mapping: Mapping[int, int] | None = None  # {head layer: target layer}; None: as the head was trained
 
     def __post_init__(self) -> None:
-        self._check_choice("method", None, "draft_model", "ngram")
+        self._check_choice("method", None, "draft_model", "ngram", "eagle", "eagle3")
         self._check_choice("acceptance", "coupled", "rejection")
         if isinstance(length := self.num_speculative_tokens, str):
             if length != "auto":
@@ -97,6 +100,9 @@ class SpeculationConfig(Options):
         self._check_integer("prompt_lookup_max", self.prompt_lookup_min or 1, MAX_PROMPT_LOOKUP)
         if self.method != "ngram" and (self.prompt_lookup_min or self.prompt_lookup_max):
             raise InvalidInputError("prompt_lookup_min and prompt_lookup_max need method='ngram'")
+        self._check_flags("prefill_token_shift")
+        if self.kv_sharing_mapping is not None:
+            self._set("kv_sharing_mapping", _layer_mapping(self.kv_sharing_mapping))
 
     @property
     def length(self) -> int | str:
@@ -131,3 +137,12 @@ def _text(name: str, value: object) -> str:
     if not isinstance(text, str) or not text:
         raise refusal(name, "a name or a path", value)
     return text
+
+
+def _layer_mapping(value: object) -> dict[int, int]:
+    """JSON's keys are strings, so a layer may be written as one."""
+    if isinstance(value, Mapping):
+        layers = {int(own) if isinstance(own, str) and own.isdecimal() else own: other for own, other in value.items()}
+        if all(is_integer(layer) and layer >= 0 for pair in layers.items() for layer in pair):
+            return {int(own): int(other) for own, other in layers.items()}
+    raise refusal("kv_sharing_mapping", "a dict of {head layer: target layer}, numbered from 0", value)

@@ -84,4 +84,4 @@ class Spy(CPUWorker):
 class Swapping(CPUWorker):
     """Swaps from RAM to RAM, which only a test has reason to do."""
 
-    capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True)
+    capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True)

@@ -84,6 +84,7 @@ class Engine:
                 params=params,
                 seed=choice_seed(seed, index),
                 needs_prompt_logprobs=index == 0 and params.prompt_logprobs is not None,
+                embeds=request.prompt.embeds,
             )
             choice = Choice(request, index, sequence, self.info.eos_token_ids, self.reader.vocabulary)
             request.choices.append(choice)

@@ -19,7 +19,9 @@ class DraftPlan:
         self.topk = speculation.topk if speculation else 1
         self._info, self._policy, self._num_running = info, policy, num_running
         self._budget = info.max_num_batched_tokens
-        self._draft = speculation.draft if speculation else None
+        self._has_head = bool(speculation and speculation.has_head)
+        # A head is never fed: it follows the target, through the same context.
+        self._draft = speculation.draft if speculation and not self._has_head else None
         self._looks_up = bool(speculation and speculation.looks_up)
         self._max_depth = 0
         if speculation and num_running < (speculation.disable_by_batch_size or num_running + 1):
@@ -57,6 +59,8 @@ class DraftPlan:
 
     def _reach(self, sequence: Sequence) -> int:
         """The levels that fit into both models' contexts. The draft reads all but the last."""
+        if self._has_head and sequence.len_bound == sequence.num_prompt_tokens:
+            return 0  # a head starts from the target's first token
         reach = (self._info.max_model_len - sequence.len_bound) // self.topk
         return min(reach, (self._draft.max_model_len - sequence.len_bound) // self.topk + 1) if self._draft else reach
 

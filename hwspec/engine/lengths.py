@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from hwspec.config import MAX_MODEL_DEPTH
 from hwspec.engine.costs import CostCurve
 from hwspec.engine.sequence import Sequence, Tally
 from hwspec.workers.info import SpeculationInfo
 from hwspec.workers.messages import StepResult, Work
 
-MAX_MODEL_DEPTH = 8
 PROBE_SHARE = 0.008  # of plain steps' time, spent on finding out whether drafting pays again
 MARGIN = 0.04  # the best of many noisy estimates flatters, so a plan must beat plain decoding by this share
 LOOKUP_MARGIN = 0.2  # the same for a lookup, in tokens
@@ -76,6 +76,7 @@ class AutoLength:
 
     def __init__(self, speculation: SpeculationInfo) -> None:
         self._has_model, self._topk = speculation.draft is not None, speculation.topk
+        self._catches_up = self._has_model and not speculation.has_head
         self._depth = MAX_MODEL_DEPTH if self._has_model else speculation.max_depth
         # A low guess gets a wider pass tried. For a catch-up, which cannot be tried in part, the guess is high.
         self._target, self._draft = CostCurve(growth=0.5), CostCurve(growth=1)
@@ -120,7 +121,7 @@ class AutoLength:
             if not outcome.looked_up and (item.max_draft or item.num_draft_inputs):
                 passes = max(passes, self._passes(depth), 1)
                 inputs = min(item.num_draft_inputs, len(sequence) - sequence.num_draft_computed)  # the first is a bound
-                draft_tokens += inputs + max(depth - 1, 0) * self._topk if self._has_model else 1
+                draft_tokens += max(inputs, 1) + max(depth - 1, 0) * self._topk if self._has_model else 1
         self._target.add(target_tokens, result.seconds - result.draft_seconds)
         if passes:
             self._draft.add(draft_tokens / passes, result.draft_seconds / passes)
@@ -180,7 +181,7 @@ class AutoLength:
     def _catch_up_seconds(self, sequence: Sequence) -> float:
         """Beyond the two tokens that the first pass of any draft may have."""
         lag = sequence.draft_lag
-        return float(self._draft(lag) - self._draft(2)) if self._has_model and lag > 2 else 0.0
+        return float(self._draft(lag) - self._draft(2)) if self._catches_up and lag > 2 else 0.0
 
     def _probe(self, reaches: dict[Sequence, int], batch_size: int) -> dict[Sequence, int]:
         """One level for the request that is cheapest to draft for, once plain steps have earned it."""

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hwspec.engine.embeds import read_embeds
 from hwspec.engine.text import Vocabulary
 from hwspec.errors import InvalidInputError
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams, token_id_tuple
 from hwspec.workers.info import WorkerInfo
+from hwspec.workers.messages import PromptEmbeds
 
 # Text longer than this for each token of the context is refused before it is tokenized.
 MAX_CHARS_PER_TOKEN = 256
@@ -24,6 +26,7 @@ MAX_CHOICE_TOKENS = 2**24  # n times the prompt, since each choice has a copy
 class Prompt:
     token_ids: tuple[int, ...]
     text: str | None = None
+    embeds: PromptEmbeds | None = None
 
 
 class PromptReader:
@@ -43,11 +46,14 @@ class PromptReader:
         return self._tokenizer
 
     def read(self, prompt: object) -> Prompt:
-        """A string, {"prompt": string} or {"prompt_token_ids": ids}."""
+        """A string, {"prompt": string} or {"prompt_token_ids": ids}, or a dict with "prompt_embeds"."""
         if isinstance(prompt, Mapping):
             if "role" in prompt:
                 raise InvalidInputError("this is a chat message; pass the conversation to chat")
-            refuse_unknown(prompt, ("prompt", "prompt_token_ids"), "a prompt")
+            refuse_unknown(prompt, ("prompt", "prompt_token_ids", "prompt_embeds", "embeds_mask"), "a prompt")
+            if "prompt_embeds" in prompt or "embeds_mask" in prompt:
+                token_ids, embeds = read_embeds(prompt, self._info)
+                return replace(self._checked(token_ids, None), embeds=embeds)
             if "prompt_token_ids" in prompt:
                 return self._checked(token_id_tuple("prompt_token_ids", prompt["prompt_token_ids"]), None)
             prompt = prompt.get("prompt")
@@ -82,6 +88,8 @@ class PromptReader:
             raise InvalidInputError(f"n times the prompt's tokens may be at most {MAX_CHOICE_TOKENS:,}; lower n")
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         self._check_ids("logit_bias", list(params.logit_bias or ()))
+        if params.prompt_logprobs is not None and prompt.embeds and not prompt.embeds.has_token_ids:
+            raise InvalidInputError("prompt_logprobs needs token ids; give prompt_token_ids and embeds_mask too")
         if params.stop:
             self.tokenizer("a stop string")
         return params

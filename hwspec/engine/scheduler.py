@@ -26,6 +26,9 @@ class Scheduler:
         self.pool, self.host_pool = BlockPool(num_blocks), BlockPool(num_host_blocks)
         self.num_preemptions = self.num_prefix_hit_tokens = 0
         self._info, self._block_size, self._prefix_caching = info, info.block_size, prefix_caching
+        self._has_head = bool(info.speculation and info.speculation.has_head)
+        # A shifted head's last entry in a block depends on the token after the block.
+        self._lookahead = int(bool(info.speculation and info.speculation.prefill_token_shift))
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(info.max_num_seqs)))
@@ -84,8 +87,10 @@ class Scheduler:
         num_computed = min(num_computed, len(sequence))
         num_draft_computed = min(num_draft_computed, num_computed)
         if self._prefix_caching:
-            for index in range(sequence.num_computed // size, num_computed // size):
-                self.pool.remember(sequence.blocks[index], sequence.block_hash(index, size))
+            for index in range(
+                sequence.num_computed // size, min(num_computed, len(sequence) - self._lookahead) // size
+            ):
+                self.pool.remember(sequence.blocks[index], self._hash(sequence, index))
             self.pool.has_draft_kv.update(
                 sequence.blocks[sequence.num_draft_computed // size : num_draft_computed // size]
             )
@@ -155,6 +160,7 @@ class Scheduler:
                     seed=sequence.seed,
                     num_computed=sequence.num_computed,
                     num_draft_computed=sequence.num_draft_computed,
+                    embeds=sequence.embeds,
                 )
             )
         return admits, swap_in
@@ -164,7 +170,7 @@ class Scheduler:
         size, cached = self._block_size, []
         if self._prefix_caching and not (sequence.host_blocks or sequence.needs_prompt_logprobs):
             shareable = (len(sequence) - 1) // size  # the last token is always computed, for its logits
-            cached = self.pool.find(sequence.block_hash(index, size) for index in range(shareable))
+            cached = self.pool.find(self._hash(sequence, index) for index in range(shareable))
             if len(cached) < shareable and self._is_on_its_way(sequence, len(cached)):
                 return False
         blocks = self.pool.take(self._blocks_for(len(sequence)) - len(cached), cached)
@@ -174,17 +180,26 @@ class Scheduler:
         if cached:
             sequence.num_computed = len(cached) * size
             sequence.num_draft_computed = len(list(takewhile(self.pool.has_draft_kv.__contains__, cached))) * size
+        if self._has_head:  # it needs the state of the last token that has KV, so the target computes that one again
+            sequence.num_draft_computed, sequence.num_computed = (
+                sequence.num_computed,
+                max(sequence.num_computed - 1, 0),
+            )
+        if cached:
             self.num_prefix_hit_tokens += sequence.num_computed
         return True
 
     def _is_on_its_way(self, sequence: Sequence, index: int) -> bool:
         """Whether a running prompt is about to compute the same block, as the first of `n` choices does."""
-        size = self._block_size
+        end = (index + 1) * self._block_size
         return any(
-            other.num_computed < (index + 1) * size <= len(other)
-            and other.block_hash(index, size) == sequence.block_hash(index, size)
+            other.num_computed < end <= len(other) - self._lookahead
+            and self._hash(other, index) == self._hash(sequence, index)
             for other in self._running
         )
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        return sequence.block_hash(index, self._block_size, self._lookahead)
 
     def _share_budget(self) -> dict[Sequence, Work]:
         # One that may have reached its end in flight sits the step out.
@@ -226,6 +241,8 @@ class Scheduler:
             max_lookup=lookup,
             stop_below=plan.stop_below,
             prompt_logprobs=sequence.needs_prompt_logprobs,
+            # A head cannot catch up later, and a block that is cached may serve a request that drafts.
+            head_follows=self._has_head and (sequence.params.speculative or self._prefix_caching),
         )
         sequence.num_sent_blocks = len(sequence.blocks)
         sequence.in_flight.append(work)

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from hwspec.sampling.params import SamplingParams
-from hwspec.workers.messages import Work
+from hwspec.workers.messages import PromptEmbeds, Work
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Sequence:
     params: SamplingParams
     seed: int
     needs_prompt_logprobs: bool = False
+    embeds: PromptEmbeds | None = None
 
     slot: int | None = None
     blocks: list[int] = field(default_factory=list)
@@ -78,10 +79,17 @@ class Sequence:
                 lag = 2 if work.max_draft else max(lag - work.num_draft_inputs, 0) + work.samples
         return lag
 
-    def block_hash(self, index: int, block_size: int) -> bytes:
-        """Names the tokens of a full block and all before it. A collision would leak text, hence a strong hash."""
+    def block_hash(self, index: int, block_size: int, lookahead: int) -> bytes:
+        """Names the tokens of a full block, all before it and `lookahead` after it, with any embeddings given for them.
+
+        A collision would leak text, hence a strong hash.
+        """
         while len(self._hashes) <= index:
             start = len(self._hashes) * block_size
-            tokens = array("q", self.token_ids[start : start + block_size]).tobytes()
-            self._hashes.append(hashlib.sha256((self._hashes[-1] if self._hashes else b"") + tokens).digest())
+            stop = start + block_size + lookahead
+            digest = hashlib.sha256(self._hashes[-1] if self._hashes else bytes(32))
+            digest.update(array("q", self.token_ids[start:stop]))
+            for part in self.embeds.between(start, stop) if self.embeds else ():
+                digest.update(part.tobytes())
+            self._hashes.append(digest.digest())
         return self._hashes[index]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -116,8 +116,9 @@ class Decoder:
         return self._project(hidden, self.spec.vocab_size)
 
     def _load(self, load: Loader) -> None:
-        self.embedding = load.matrix("model.embed_tokens")
-        self.head = self.embedding if self.spec.tied_embeddings else load.matrix("lm_head")
+        vocabulary = replace(load, ops=self.ops.for_vocabulary())
+        self.embedding = vocabulary.matrix("model.embed_tokens")
+        self.head = self.embedding if self.spec.tied_embeddings else vocabulary.matrix("lm_head")
         self.layers = [load.layer(index) for index in range(self.spec.num_layers)]
         self.final_norm = load.norm("model.norm")
 

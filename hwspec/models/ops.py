@@ -58,6 +58,10 @@ class Ops:
         """The memory that `matrix` takes for a weight of this shape."""
         return outputs * inputs * self.dtype.itemsize
 
+    def for_vocabulary(self) -> Ops:
+        """The ops that store the embedding and the output head, which few bits harm most."""
+        return self
+
     def vector(self, weight: Tensor) -> Tensor:
         """Take a host norm weight or bias to the device."""
         return weight.to(self.device, self.dtype, copy=True)

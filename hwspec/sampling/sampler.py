@@ -65,11 +65,12 @@ class Sampler:
         count, device = len(history), history.device
         self._stages = np.zeros(count, dtype=np.int64)
         self._floats = torch.ones(count, 6, device=device)
-        self._integers = torch.zeros(count, 5, dtype=torch.int64, device=device)
+        self._integers = torch.zeros(count, 6, dtype=torch.int64, device=device)
         self._bias = lazy_zeros((count, vocab_size), "float32", device)
         self._endings = lazy_zeros((count, vocab_size), "bool", device)
 
-    def admit(self, slot: int, params: SamplingParams, seed: int, num_prompt_tokens: int) -> None:
+    def admit(self, slot: int, params: SamplingParams, seed: int, num_prompt_tokens: int, first_seen: int = 0) -> None:
+        """Tokens before `first_seen` are placeholders, which no penalty counts."""
         previous, stages = int(self._stages[slot]), _stages(params)
         self._stages[slot] = stages
         temperature = 1.0 if params.is_greedy else params.temperature
@@ -78,7 +79,7 @@ class Sampler:
         # The clamps keep a tiny top_p above zero in float32, and a huge min_tokens within int64.
         floats = [temperature, max(params.top_p, 1e-30), params.min_p, *penalties]
         first_ending = min(num_prompt_tokens + params.min_tokens, self._history.shape[1])
-        integers = [seed, not params.is_greedy, top_k, num_prompt_tokens, first_ending]
+        integers = [seed, not params.is_greedy, top_k, num_prompt_tokens, first_ending, first_seen]
         self._floats[slot] = self._upload(torch.tensor(floats, dtype=torch.float32))
         self._integers[slot] = self._upload(torch.tensor(integers))
         if (previous | stages) & Stage.BIAS:
@@ -95,7 +96,7 @@ class Sampler:
         if not rows.stages:
             return logits
         temperature, top_p, min_p, repetition, frequency, presence = self._floats[rows.slots].split(1, dim=1)
-        _, _, top_k, first_output, first_ending = self._integers[rows.slots].split(1, dim=1)
+        _, _, top_k, first_output, first_ending, first_seen = self._integers[rows.slots].split(1, dim=1)
         scores = logits
         if Stage.BIAS in rows.stages:
             scores = scores + self._bias[rows.slots]
@@ -104,7 +105,7 @@ class Sampler:
                 self._endings[rows.slots] & (rows.positions[:, None] < first_ending), -torch.inf
             )
         if Stage.PENALTIES in rows.stages:
-            anywhere, in_output = self._occurrences(rows, first_output)
+            anywhere, in_output = self._occurrences(rows, first_seen, first_output)
             scores = torch.where(
                 anywhere > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores
             )
@@ -131,7 +132,7 @@ class Sampler:
     def seeds(self, rows: Rows, stream: int) -> Tensor:
         return self._integers[rows.slots, 0] ^ (stream << 56)
 
-    def _occurrences(self, rows: Rows, first_output: Tensor) -> tuple[Tensor, Tensor]:
+    def _occurrences(self, rows: Rows, first_seen: Tensor, first_output: Tensor) -> tuple[Tensor, Tensor]:
         """[N, V] each: how often a token stands before the row's position, and how often within the output."""
         history = self._history[rows.slots, : rows.max_position]
         index = torch.arange(history.shape[1], device=history.device)
@@ -141,8 +142,8 @@ class Sampler:
             node, width = index - known[:, None], lineage.shape[1]
             before = (node < 0) | ((node < width) & lineage.gather(1, node.clamp(0, width - 1)))
         none = torch.zeros(len(history), self.vocab_size, device=history.device)
-        in_output = before & (index >= first_output)
-        return none.scatter_add(1, history, before.float()), none.scatter_add(1, history, in_output.float())
+        anywhere, in_output = before & (index >= first_seen), before & (index >= first_output)
+        return none.scatter_add(1, history, anywhere.float()), none.scatter_add(1, history, in_output.float())
 
     def _dense(self, values: dict[int, float], dtype: torch.dtype) -> Tensor:
         row = torch.zeros(self.vocab_size, dtype=dtype)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
-from hwspec.config import SpeculationConfig
+from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.group import Group
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.acceptance import ACCEPTANCES
+from hwspec.spec_decode.heads import Alignment, attach_head
 from hwspec.spec_decode.pairing import adopt_limits, check_vocabularies, draft_ranks
 from hwspec.spec_decode.proposers.draft_model import DraftModelProposer
+from hwspec.spec_decode.proposers.eagle import EagleProposer
 from hwspec.spec_decode.proposers.host import HostProposer, HostProposerAdapter
 from hwspec.spec_decode.proposers.ngram import LookupFirstProposer, NgramProposer
 from hwspec.spec_decode.proposers.rank_zero import RankZeroProposer
@@ -41,6 +44,10 @@ class SpecDecodeWorker(BaseWorker):
         self._acceptance = ACCEPTANCES[config.acceptance]
         self._proposing_ranks = 1
         self._runner: StepRunner | None = None
+        if self._draft:
+            self._draft.is_draft = True
+        for worker in self.workers if config.topk > 1 else ():
+            worker.tree_columns = config.topk * (config.length if isinstance(config.length, int) else MAX_MODEL_DEPTH)
 
     @property
     def workers(self) -> list[ModelWorker]:
@@ -68,8 +75,8 @@ class SpecDecodeWorker(BaseWorker):
             raise InvalidInputError(
                 "speculation needs a draft model (model=, or --speculative-model) or method='ngram'"
             )
-        if config.method == "draft_model" and not isinstance(draft, ModelWorker):
-            raise InvalidInputError("method='draft_model' needs a model; leave method out for a HostProposer")
+        if config.method not in (None, "ngram") and not isinstance(draft, ModelWorker):
+            raise InvalidInputError(f"method={config.method!r} needs a model; leave method out for a HostProposer")
         if config.topk > 1:
             _check_trees(target, draft)
         return cls(target, draft, config)
@@ -77,7 +84,16 @@ class SpecDecodeWorker(BaseWorker):
     def proposing_ranks(self, size: int) -> int:
         """How many of `size` ranks would run the proposer: all of them, or rank 0 alone."""
         asked = self._config.draft_tensor_parallel_size
+        if self._head and self._head.shared_layers:
+            if asked not in (None, size):
+                raise InvalidInputError(f"a head that shares KV needs the target's draft_tensor_parallel_size, {size}")
+            asked = size
         return draft_ranks(self._draft, self._target, size, asked) if self._draft else 1
+
+    @cached_property
+    def _head(self) -> Alignment | None:
+        """Reading this fits a head and its target to each other, so it comes before any use of the draft's spec."""
+        return attach_head(self._draft, self._target, self._config)
 
     def init_device(self, group: Group | None = None) -> None:
         group = group or Group()
@@ -90,26 +106,30 @@ class SpecDecodeWorker(BaseWorker):
             adopt_limits(self._draft, self._target.describe())
 
     def load_model(self) -> None:
-        if self._draft and self._target.group.rank == 0:
+        if self._head:
+            self._head.check_workers(self._draft, self._target)
+        elif self._draft and self._target.group.rank == 0:
             check_vocabularies(self._draft.describe(), self._target.describe())
         for worker in reversed(self.workers):  # the draft first, so that its faults show before the long load
             worker.load_model()
 
     def describe(self) -> WorkerInfo:
-        target, config = self._target.describe(), self._config
+        head, target, config = self._head, self._target.describe(), self._config
         draft = self._draft.describe() if self._draft else None
         speculation = SpeculationInfo(
-            method="draft_model" if draft else config.method or "host",
+            method=head.spec.method if head else "draft_model" if draft else config.method or "host",
             num_speculative_tokens=config.length,
             topk=config.topk,
             acceptance=config.acceptance,
             disable_by_batch_size=config.disable_by_batch_size,
             draft=draft,
             looks_up=self._looks_up(),
+            prefill_token_shift=head.shifted if head else None,
+            kv_sharing_mapping=head.shared_layers or None if head else None,
         )
         capabilities = target.capabilities
-        if draft:  # the draft's rounding cannot change the output
-            capabilities &= replace(draft.capabilities, batch_invariant=True)
+        if draft:  # the draft's rounding cannot change the output, and it may do without a prompt's embeddings
+            capabilities &= replace(draft.capabilities, batch_invariant=True, prompt_embeds=True)
         block_bytes = self.get_cache_block_size_bytes()
         return replace(target, speculation=speculation, capabilities=capabilities, block_bytes=block_bytes)
 
@@ -167,7 +187,8 @@ class SpecDecodeWorker(BaseWorker):
 
     def _local_proposer(self) -> Proposer:
         if self._draft:
-            model = DraftModelProposer(self._draft, self._acceptance, self._config.topk)
+            parts = self._draft, self._acceptance, self._config.topk
+            model = EagleProposer(*parts, self._target, self._head) if self._head else DraftModelProposer(*parts)
             return LookupFirstProposer(model) if self._looks_up() else model
         if self._host_proposer is not None:
             return HostProposerAdapter(self._host_proposer)

@@ -4,7 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from hwspec.sampling.params import SamplingParams
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PromptEmbeds:
+    """Rows that take the place of some prompt tokens' embeddings."""
+
+    positions: np.ndarray  # [N] int64, ascending
+    rows: np.ndarray  # [N, hidden_size] float32
+    has_token_ids: bool  # False if the prompt's ids are only placeholders
+
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The positions from `start` up to `stop`, and their rows."""
+        part = slice(*self.positions.searchsorted((start, stop)))
+        return self.positions[part], self.rows[part]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +35,7 @@ class Admit:
     seed: int  # int64, for the keyed noise
     num_computed: int = 0  # leading tokens whose target KV is already in the sequence's blocks
     num_draft_computed: int = 0  # the same for the draft's KV
+    embeds: PromptEmbeds | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +53,7 @@ class Work:
     max_lookup: int = 0  # the same for an n-gram match in the draft model's place
     stop_below: float = 0.0  # a draft model may end its chain once it is less sure of the whole than this
     prompt_logprobs: bool = False
+    head_follows: bool = False  # whether an EAGLE head writes its KV for the tokens that the target keeps
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,8 +54,10 @@ class ModelWorker(BaseWorker):
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
-    # Set before `load_model`, and only with the `hidden_states` capability: the layers whose inputs `forward` returns.
-    state_layers: tuple[int, ...] = ()
+    # A wrapper sets these three before `load_model`.
+    state_layers: tuple[int, ...] = ()  # the layers whose inputs `forward` returns; needs `hidden_states`
+    tree_columns: int = 0  # the most columns of a `Window.tree_mask`: a hint, for a backend that prepares shapes
+    is_draft: bool = False  # if so, the slots and the sampler are another worker's
 
     def __init__(self, config: WorkerConfig) -> None:
         if not isinstance(config, WorkerConfig):
@@ -158,10 +160,7 @@ class ModelWorker(BaseWorker):
         return min(self.config.max_num_seqs or self.default_max_num_seqs, self.max_num_batched_tokens)
 
     def describe(self) -> WorkerInfo:
-        sizes = {
-            name: self.ops.matrix_bytes(*shape) if len(shape) == 2 else math.prod(shape) * self.dtype.itemsize
-            for name, shape in self.shard.spec.tensor_shapes().items()
-        }
+        sizes = {name: self._tensor_bytes(name, shape) for name, shape in self.shard.spec.tensor_shapes().items()}
         unread = 0 if self.spec.tied_embeddings else sizes["model.embed_tokens.weight"]
         return WorkerInfo(
             config=replace(self.config, revision=self.source.commit or self.config.revision),
@@ -180,6 +179,12 @@ class ModelWorker(BaseWorker):
             capabilities=self.capabilities,
             hidden_size=self.spec.hidden_size,
         )
+
+    def _tensor_bytes(self, name: str, shape: tuple[int, ...]) -> int:
+        if len(shape) != 2:
+            return math.prod(shape) * self.dtype.itemsize
+        ops = self.ops.for_vocabulary() if name in ("model.embed_tokens.weight", "lm_head.weight") else self.ops
+        return ops.matrix_bytes(*shape)
 
     # Starting and stopping
 
@@ -235,7 +240,8 @@ class ModelWorker(BaseWorker):
         spec, tokens = self.shard.spec, self.max_num_batched_tokens
         activations = 4 * tokens * (4 * spec.intermediate_size + (8 + 4 * len(self.state_layers)) * spec.hidden_size)
         logits = _BYTES_PER_LOGIT * min(tokens, logit_rows(self.max_num_seqs)) * self.spec.vocab_size
-        return activations + logits + self.attention_bytes() + Slots.size_bytes(self.describe())
+        slots = 0 if self.is_draft else Slots.size_bytes(self.describe())
+        return activations + logits + self.attention_bytes() + slots
 
     def attention_bytes(self) -> int:
         """The part of `step_bytes` for attention. The default ops gather keys and values, and build a mask."""

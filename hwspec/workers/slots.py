@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -56,7 +57,8 @@ class Slots:
         tokens, counters = self.upload(admit.token_ids, (length, admit.num_computed, admit.num_draft_computed))
         self.tokens[slot, :length] = tokens
         self._counters[:, slot] = counters
-        self.sampler.admit(slot, admit.params, admit.seed, admit.num_prompt_tokens)
+        placeholders = admit.num_prompt_tokens if admit.embeds and not admit.embeds.has_token_ids else 0
+        self.sampler.admit(slot, admit.params, admit.seed, admit.num_prompt_tokens, placeholders)
         self.admitted[slot] = admit
 
     def extend_tables(self, work: Sequence[Work]) -> None:
@@ -70,8 +72,10 @@ class Slots:
         blocks = self.block_tables[slots, entries // self.block_size]
         return torch.add(entries % self.block_size, blocks, alpha=self.block_size)
 
-    def window(self, slots: np.ndarray, starts: Tensor, widths: np.ndarray, max_context_len: int) -> Window:
-        """The window of `widths[i]` tokens of `slots[i]`, from position `starts[i]` on."""
+    def window(
+        self, slots: np.ndarray, starts: Tensor, widths: np.ndarray, max_context_len: int, shift: int = 0
+    ) -> Window:
+        """The window of `widths[i]` entries of `slots[i]` from `starts[i]` on, each with the token `shift` after it."""
         query_lens = tuple(widths.tolist())
         owner, offset = spread(widths)
         rows, lens, query_starts, token_slots, owners, offsets = self.upload(
@@ -79,7 +83,7 @@ class Slots:
         )
         positions = starts[owners] + offsets
         return Window(
-            token_ids=self.tokens[token_slots, positions],
+            token_ids=self.tokens[token_slots, positions + shift if shift else positions],
             positions=positions,
             cache_rows=self.cache_rows(token_slots, positions),
             query_starts=query_starts,
@@ -88,6 +92,26 @@ class Slots:
             query_lens=query_lens,
             max_context_len=max_context_len,
         )
+
+    def with_embeds(self, window: Window, slots: np.ndarray, starts: np.ndarray) -> Window:
+        """Add the prompt embeddings that fall in a window. `starts` is where each sequence's first token stands in its
+        text, which the host knows within a prompt; past the prompt, an upper bound will do."""
+        places, rows = [], []
+        for slot, start, width, first in zip(
+            slots.tolist(), starts.tolist(), window.query_lens, accumulate(window.query_lens, initial=0), strict=False
+        ):
+            if (embeds := self.admitted[slot].embeds) and start <= embeds.positions[-1]:
+                positions, given = embeds.between(start, start + width)
+                places.append(positions - start + first)
+                rows.append(given)
+        if not any(map(len, places)):
+            return window
+        mask = np.zeros(len(window.token_ids), dtype=bool)
+        mask[np.concatenate(places)] = True
+        dense = np.zeros((len(mask), rows[0].shape[1]), dtype=np.float32)
+        dense[mask] = np.concatenate(rows)
+        on_device = [self._to_device(torch.from_numpy(array)) for array in (dense, mask)]
+        return replace(window, embeds=on_device[0], embeds_mask=on_device[1])
 
 
 def spread(widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from hwspec.sampling.logprobs import LogprobRows, compute_logprobs
 from hwspec.sampling.sampler import Rows
 from hwspec.workers.info import logit_rows
 from hwspec.workers.messages import Step, StepResult, Work
-from hwspec.workers.proposer import AcceptanceRule, Batch, Candidates, Draft, Proposer
+from hwspec.workers.proposer import AcceptanceRule, Batch, Candidates, Draft, Proposer, Verified
 from hwspec.workers.results import PendingResult
 from hwspec.workers.slots import Slots, spread
 from hwspec.workers.stopwatch import Stopwatch
@@ -32,6 +32,7 @@ class _Scored:
 
     sizes: np.ndarray  # [B] host; 0 within a prompt
     tokens: Tensor  # [sum(sizes)]
+    window_rows: Tensor  # [sum(sizes)] the token of the window that each follows
     logprobs: Sequence[Tensor]  # the fields of a `LogprobRows`, or nothing
     accepted: Tensor  # [B] a row's output is its first `accepted + 1` tokens
 
@@ -81,26 +82,28 @@ class StepRunner:
 
     def _compute(self, work: Sequence[Work], stopwatch: Stopwatch) -> PendingResult:
         slots, batch = self._slots, Batch.of(work)
-        proposer = self._proposer if batch.speculates else None
+        proposer, speculates = self._proposer, batch.speculates
         stopwatch.mark()
-        draft = proposer.propose(batch, slots) if proposer else None
+        draft = proposer.propose(batch, slots) if proposer and speculates else None
         stopwatch.mark()
         draft = draft if draft and draft.widths.any() else None
         widths = draft.widths if draft else np.zeros_like(batch.slot)
 
         (slot_ids,) = slots.upload(batch.slot)
         max_context = int((batch.max_context + widths).max())
-        window = slots.window(batch.slot, slots.computed[slot_ids], batch.num_tokens + widths, max_context)
-        if draft and draft.tree:
-            window = draft.tree.shape(window, slots, np.arange(len(work)), widths)
+        starts, sizes, tree = slots.computed[slot_ids], batch.num_tokens + widths, draft.tree if draft else None
+        window = slots.with_embeds(slots.window(batch.slot, starts, sizes, max_context), batch.slot, batch.starts)
+        if tree:
+            window = tree.shape(window, slots, np.arange(len(work)), widths)
         hidden = torch.as_tensor(self._target.forward(window))
 
         scored = self._score(batch, window, hidden, draft, batch.samples * (widths + 1))
-        if draft and draft.tree:
-            scored = self._straighten(batch, draft.tree, scored)
+        verified = Verified(hidden, np.cumsum(sizes) - sizes, starts, sizes)
+        if tree:
+            scored, verified = self._straighten(batch, tree, scored, verified)
         self._advance(batch, scored)
-        if proposer:
-            proposer.observe(batch, slots)
+        if proposer and (speculates or batch.head_follows.any()):
+            proposer.observe(batch, slots, verified)
 
         num_prompt_rows, prompt_logprobs = self._score_prompts(work, window, hidden)
         counts = [scored.accepted, draft.counts if draft else scored.accepted, slots.draft_computed[slot_ids]]
@@ -132,7 +135,7 @@ class StepRunner:
         if chain:
             proposed, valid = slots.tokens[slot_ids, positions], depths < chain.counts[owners]
         elif draft and draft.tree:
-            lineage = draft.tree.ancestors()[owners, (depths - 1).clamp(min=0)] & (depths[:, None] > 0)
+            lineage = draft.tree.ancestors[owners, (depths - 1).clamp(min=0)] & (depths[:, None] > 0)
             rows = replace(rows, branch=(slots.lengths[slot_ids], lineage))
 
         tokens, logprobs = torch.empty_like(positions), []
@@ -152,12 +155,12 @@ class StepRunner:
         if chain:  # a row accepts its draft up to the first position where the target chose otherwise
             stops = torch.where(valid & (tokens == proposed), accepted[owners], depths)
             accepted = accepted.scatter_reduce(0, owners, stops, "amin")
-        return _Scored(sizes, tokens, _join(logprobs), accepted)
+        return _Scored(sizes, tokens, window_rows, _join(logprobs), accepted)
 
-    def _straighten(self, batch: Batch, tree: Tree, scored: _Scored) -> _Scored:
-        """Turn each tree into the chain of its accepted path: in the results, the slots' tokens and the caches."""
-        slots = self._slots
-        owner, level = spread(np.maximum(scored.sizes - 1, 0) // tree.topk)
+    def _straighten(self, batch: Batch, tree: Tree, scored: _Scored, verified: Verified) -> tuple[_Scored, Verified]:
+        """Turn each tree into the chain of its accepted path: in the results, the slots' tokens and the cache."""
+        slots, depths, moves = self._slots, np.maximum(scored.sizes - 1, 0) // tree.topk, None
+        owner, level = spread(depths)
         slot_ids, starts, owners, levels = slots.upload(batch.slot, scored.starts, owner, level)
         known = slots.lengths[slot_ids]
         columns = torch.arange(tree.parents.shape[1] + 1, device=known.device)
@@ -174,10 +177,15 @@ class StepRunner:
             order[starts[owners] + 1 + levels] = starts[owners] + 1 + nodes
             moved, sources, destinations = slot_ids[owners], known[owners] + nodes, known[owners] + levels
             slots.tokens[moved, destinations] = slots.tokens[moved, sources]
-            cache_rows = slots.cache_rows(moved, sources), slots.cache_rows(moved, destinations)
-            for worker in self._caches:
-                worker.move_kv(*(rows.to(worker.state_device) for rows in cache_rows))
-        return _Scored(scored.sizes, scored.tokens[order], [field[order] for field in scored.logprobs], accepted)
+            moves = slots.cache_rows(moved, sources), slots.cache_rows(moved, destinations)
+            self._target.move_kv(*moves)
+        window_order = torch.arange(len(verified.hidden), device=known.device)
+        window_order[scored.window_rows] = scored.window_rows[order]
+        logprobs = [field[order] for field in scored.logprobs]
+        return (
+            replace(scored, tokens=scored.tokens[order], logprobs=logprobs, accepted=accepted),
+            replace(verified, most_kept=batch.num_tokens + depths, order=window_order, moves=moves),
+        )
 
     def _advance(self, batch: Batch, scored: _Scored) -> None:
         slots, sampling = self._slots, np.flatnonzero(batch.samples)
@@ -217,6 +225,8 @@ class StepRunner:
 
 def logits_at(worker: ModelWorker, hidden: Tensor, rows: Tensor) -> Tensor:
     """float32 [N, V] on the device of `rows`: the worker's logits for those rows of what its `forward` returned."""
+    if worker.state_layers:
+        hidden = hidden[:, : worker.spec.hidden_size]
     return torch.as_tensor(worker.logits(hidden[rows.to(hidden.device)])).to(rows.device, torch.float32)
 
 

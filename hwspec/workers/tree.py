@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -24,8 +25,9 @@ class Tree:
     parents: Tensor  # [B, W] a node of the level above; 0 on the first level, which hangs from the last known token
     valid: Tensor  # [B, W] bool
 
+    @cached_property
     def ancestors(self) -> Tensor:
-        """[B, W, W] bool: whether node j is node i, or on the path to it."""
+        """[B, W, W] bool: whether node j is node i, or on the path to it. A tree that grows needs a new `Tree`."""
         rows, width = self.parents.shape
         lineage = torch.eye(width, dtype=torch.bool, device=self.parents.device).repeat(rows, 1, 1)
         for start in range(self.topk, width, self.topk):
@@ -42,7 +44,7 @@ class Tree:
         lift = np.where(node < 0, 0, node - node // self.topk)
         owners, nodes, lifts, first = slots.upload(rows[owner], node, lift, (num_nodes - columns)[owner])
         column_nodes = first[:, None] + torch.arange(columns, device=first.device)
-        on_path = self.ancestors()[owners, nodes.clamp(min=0)].gather(1, column_nodes.clamp(min=0))
+        on_path = self.ancestors[owners, nodes.clamp(min=0)].gather(1, column_nodes.clamp(min=0))
         return replace(window, positions=window.positions - lifts, tree_mask=on_path | (column_nodes < 0))
 
     def accepted_path(self, proposed: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,5 +55,5 @@ class Tree:
         """
         nodes = torch.arange(self.parents.shape[1], device=chosen.device)
         agrees = self.valid & (proposed == chosen.gather(1, self.parents + (nodes >= self.topk)))
-        on_path = (agrees[:, None] | ~self.ancestors()).all(dim=-1)
+        on_path = (agrees[:, None] | ~self.ancestors).all(dim=-1)
         return on_path.sum(dim=1), on_path.unflatten(1, (-1, self.topk)).int().argmax(dim=-1) + nodes[:: self.topk]

@@ -15,7 +15,7 @@ from hwspec.sampling.sampler import Rows, Stage
 from hwspec.spec_decode.acceptance import Acceptance
 from hwspec.spec_decode.proposers.chances import confidence, likely_children
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.proposer import Batch, Draft, Proposer
+from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
 from hwspec.workers.slots import Slots, spread
 from hwspec.workers.step import logits_at
 from hwspec.workers.tree import Tree
@@ -28,6 +28,8 @@ class DraftModelProposer(Proposer):
     unsure between tokens, and run side by side where it is sure of each continuation.
     """
 
+    _shift = 0  # how many cache entries before its own position a token stands
+
     def __init__(self, worker: ModelWorker, acceptance: Acceptance, topk: int) -> None:
         self._worker = worker
         self._info = worker.describe()
@@ -35,7 +37,7 @@ class DraftModelProposer(Proposer):
         self._topk = topk
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
-        if not batch.num_draft_inputs.any():
+        if not (batch.num_draft_inputs | batch.max_draft).any():
             return None
         hidden, last_rows = self._catch_up(batch, slots)
         if not batch.max_draft.any():
@@ -43,8 +45,10 @@ class DraftModelProposer(Proposer):
         grow = self._chain if self._topk == 1 else self._tree
         return grow(batch, slots, hidden, last_rows)
 
-    def observe(self, batch: Batch, slots: Slots) -> None:
-        """Forget the KV of rejected tokens."""
+    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
+        """Keep the KV of the accepted path, and forget the rest."""
+        if verified.moves:
+            self._worker.move_kv(*(rows.to(self._worker.state_device) for rows in verified.moves))
         torch.minimum(slots.draft_computed, slots.computed, out=slots.draft_computed)
 
     def _chain(self, batch: Batch, slots: Slots, hidden: Tensor, last_rows: np.ndarray) -> Draft:
@@ -105,6 +109,7 @@ class DraftModelProposer(Proposer):
         """
         topk, sampler = self._topk, slots.sampler
         stages = sampler.stages(batch.slot[batch.max_draft > 0])
+        first_rows = last_rows.copy()  # of each batch row in `hidden`
         for level in range(batch.max_draft.max() // topk):
             active = np.flatnonzero(batch.max_draft > level * topk)
             if not len(active):
@@ -112,22 +117,27 @@ class DraftModelProposer(Proposer):
             max_context = int(batch.max_context[active].max()) + level * topk
             widths = np.full_like(active, topk if level else 1)
             owner, offset = spread(widths)
-            slot_ids, row_slots, owners, nodes, hidden_rows = slots.upload(
+            slot_ids, row_slots, owners, nodes, hidden_rows, above = slots.upload(
                 batch.slot[active],
                 batch.slot[active[owner]],
                 active[owner],
                 offset + (level - 1) * topk,
                 np.arange(len(owner)) if level else last_rows[active],
+                first_rows[active[owner]],
             )
             known = slots.lengths[row_slots]
             rows = Rows(stages, max_context, row_slots, known + level)
             if level:
                 lengths = slots.lengths[slot_ids]
-                window = slots.window(batch.slot[active], lengths + (level - 1) * topk, widths, max_context)
+                starts = lengths + ((level - 1) * topk - self._shift)
+                window = slots.window(batch.slot[active], starts, widths, max_context, self._shift)
                 if tree:
-                    window = tree.shape(window, slots, active, widths * level)
-                    rows = replace(rows, branch=(known, tree.ancestors()[owners, nodes]))
-                hidden = self._forward(window, sampler.vocab_size)
+                    so_far = replace(tree)
+                    window = so_far.shape(window, slots, active, widths * level)
+                    rows = replace(rows, branch=(known, so_far.ancestors[owners, nodes]))
+                    above = above + tree.parents[owners, nodes] % topk
+                hidden = self._forward(self._continue(window, hidden, above), sampler.vocab_size)
+                first_rows[active] = np.arange(len(active)) * topk
                 slots.draft_computed[slot_ids] = lengths + level
             yield level, active, rows, sampler.scores(self._logits(hidden, hidden_rows, sampler.vocab_size), rows)
 
@@ -147,6 +157,10 @@ class DraftModelProposer(Proposer):
         max_context = min(int(batch.max_context[fed].max()), self._info.max_model_len)
         window = slots.window(batch.slot[fed], ends - widths, inputs[fed], max_context)
         return self._forward(window, slots.sampler.vocab_size), np.cumsum(inputs) - 1
+
+    def _continue(self, window: Window, hidden: Tensor, parent_rows: Tensor) -> Window:
+        """The window of a level's nodes, given the last pass's result and the row of each node's parent in it."""
+        return window
 
     def _forward(self, window: Window, vocab_size: int) -> Tensor:
         if self._info.vocab_size < vocab_size:

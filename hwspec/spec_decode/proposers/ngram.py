@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwspec.workers.proposer import Batch, Draft, Proposer
+from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
 from hwspec.workers.slots import Slots, spread
 
 STRONG_MATCH = range(5, 9)  # after a shorter match, a draft model guesses better than the text does
@@ -75,5 +75,5 @@ class LookupFirstProposer(Proposer):
             found = Draft(found.widths + drafted.widths, found.counts + drafted.counts)
         return replace(found, looked_up=~missed)
 
-    def observe(self, batch: Batch, slots: Slots) -> None:
-        self._model.observe(batch, slots)
+    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
+        self._model.observe(batch, slots, verified)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hwspec.models.group import Group
-from hwspec.workers.proposer import Batch, Draft, Proposer
+from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
 from hwspec.workers.slots import Slots, spread
 from hwspec.workers.tree import Tree
 
@@ -40,6 +40,6 @@ class RankZeroProposer(Proposer):
             return Draft(widths, counts, tree=Tree(self._topk, parents, valid.bool()))
         return replace(draft, widths=counts.numpy() if self._trims and slots.on_host else widths, counts=counts)
 
-    def observe(self, batch: Batch, slots: Slots) -> None:
+    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
         if self._inner:
-            self._inner.observe(batch, slots)
+            self._inner.observe(batch, slots, verified)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import mmap
 from collections.abc import Callable, Iterator
@@ -92,6 +93,13 @@ class KernelOps(Ops):
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return self.native_device.matrix_bytes(self._format, outputs, inputs)
+
+    def for_vocabulary(self) -> Ops:
+        if self._format != "int4":
+            return self
+        wider = copy.copy(self)
+        wider._format = "int8"
+        return wider
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.detach().to(self.device, torch.float32, copy=True).contiguous()

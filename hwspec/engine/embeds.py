@@ -1,0 +1,69 @@
+"""Checking a prompt that brings embeddings of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hwspec.errors import InvalidInputError
+from hwspec.sampling.params import token_id_tuple
+from hwspec.workers.info import WorkerInfo
+from hwspec.workers.messages import PromptEmbeds
+
+PLACEHOLDER = 0  # the token id of each position of a prompt that is only embeddings
+
+
+def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int, ...], PromptEmbeds | None]:
+    """The prompt's token ids, and a copy of its embeddings unless the mask marks none."""
+    if not info.capabilities.prompt_embeds:
+        raise InvalidInputError(f"the backend on {info.device} does not take prompt_embeds")
+    if set(prompt) not in ({"prompt_embeds"}, {"prompt_embeds", "prompt_token_ids", "embeds_mask"}):
+        raise InvalidInputError(
+            f"prompt_embeds comes alone, or with both prompt_token_ids and embeds_mask; got {', '.join(prompt)}"
+        )
+    rows = _tensor(prompt, "prompt_embeds")
+    rows = rows[0] if rows.dim() == 3 and len(rows) == 1 else rows  # transformers' batch of one
+    if rows.dim() != 2 or rows.shape[1] != info.hidden_size or not rows.is_floating_point():
+        raise InvalidInputError(
+            f"prompt_embeds must be floats of shape [tokens, {info.hidden_size}], not {_kind(rows)}"
+        )
+    has_token_ids = "prompt_token_ids" in prompt
+    if has_token_ids:
+        token_ids = token_id_tuple("prompt_token_ids", prompt["prompt_token_ids"])
+        positions = _marked(_tensor(prompt, "embeds_mask"), len(token_ids))
+    else:
+        token_ids, positions = (PLACEHOLDER,) * len(rows), torch.arange(len(rows))
+    if len(rows) not in (len(positions), len(token_ids)):
+        raise InvalidInputError(
+            f"prompt_embeds has {len(rows)} rows; give one for each of the {len(positions)} positions that embeds_mask "
+            f"marks, or for each of the {len(token_ids)} tokens"
+        )
+    if not len(positions) or len(token_ids) >= info.max_model_len:  # the reader refuses the second
+        return token_ids, None
+    rows = rows.to("cpu")[positions if len(rows) == len(token_ids) else torch.arange(len(rows))].float()
+    if not rows.to(getattr(torch, info.dtype)).isfinite().all():
+        raise InvalidInputError(f"prompt_embeds holds NaN, or values that are infinite in {info.dtype}")
+    return token_ids, PromptEmbeds(positions.numpy(), rows.numpy(), has_token_ids)
+
+
+def _tensor(prompt: Mapping[str, Any], name: str) -> torch.Tensor:
+    value = prompt[name]
+    try:
+        return value.detach() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise InvalidInputError(f"{name} must be a tensor or an array of numbers, not {type(value).__name__}") from None
+
+
+def _marked(mask: torch.Tensor, num_tokens: int) -> torch.Tensor:
+    if mask.shape != (num_tokens,) or not ((mask == 0) | (mask == 1)).all():
+        raise InvalidInputError(
+            f"embeds_mask must be True or False for each of the {num_tokens} prompt_token_ids; got {_kind(mask)}"
+        )
+    return mask.to("cpu").nonzero()[:, 0]
+
+
+def _kind(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} of shape {list(tensor.shape)}"
