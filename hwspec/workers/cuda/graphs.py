@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from hwspec.models.window import Window
 from hwspec.workers.cuda.runtime import Pass, Runtime
+from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.passes import PassKind, pass_kinds
 
 # A padding token costs a row in every product, so token counts are close together. A padding sequence costs only
 # thread blocks that return at once.
@@ -47,36 +49,43 @@ class _Graph:
 class GraphedForward:
     """Runs a window through the graph of the smallest bucket that holds it, and any other window eagerly.
 
-    Filling a graph's inputs takes two launches. A padded window differs from a `Window` in three ways:
+    Each kind of pass has a graph for each bucket. Filling its inputs takes two launches, one more for a head's states,
+    and up to two more where trees are planned. A padded window differs from a `Window` in these ways:
 
-    - Padding tokens come last, belong to no sequence and have a cache row of -1, so they write nothing.
+    - Padding tokens come last, belong to no sequence and have a cache row of -1, so they write nothing. Their states
+      are stale, which no other token sees.
     - Padding sequences come first and are empty, so their `query_starts` are all zero.
     - Its host fields hold for every replay: `query_lens` is empty and `max_context_len` is the model's limit.
+    - If the worker has `tree_columns`, it always has a tree mask of that width, so that trees need no further graphs.
     """
 
-    def __init__(
-        self,
-        eager: Callable[[Window], Tensor],
-        runtime: Runtime,
-        buckets: Sequence[Bucket],
-        max_model_len: int,
-        block_size: int,
-    ) -> None:
+    def __init__(self, worker: ModelWorker, runtime: Runtime, buckets: Sequence[Bucket]) -> None:
         zeros = partial(torch.zeros, dtype=torch.int64, device=runtime.device)
-        largest = buckets[-1]
-        self._eager, self._buckets, self._max_model_len = eager, buckets, max_model_len
+        largest, kinds = buckets[-1], pass_kinds(worker.spec)
+        self._eager = partial(worker.decoder.forward, caches=worker.caches)
+        self._spec, self._buckets, self._max_model_len = worker.spec, buckets, worker.max_model_len
         self._zeros = zeros(largest.tokens)
         self._no_rows = torch.full_like(self._zeros, NO_CACHE_ROW)
         self._inputs = zeros(sum(largest.input_sizes))
-        self._block_tables = zeros(largest.sequences, -(-max_model_len // block_size))
+        self._block_tables = zeros(largest.sequences, -(-worker.max_model_len // worker.block_size))
+        self._states = zeros(largest.tokens, max(kind.state_width for kind in kinds), dtype=worker.dtype)
+        self._tree_mask = zeros(largest.tokens, worker.tree_columns, dtype=torch.bool)
         runtime.release()
         # Largest first, so that the smaller ones fit into the memory that it leaves in the pool.
-        self._graphs = [self._capture(runtime, bucket) for bucket in reversed(buckets)][::-1]
+        self._graphs = {
+            kind: [self._capture(runtime, bucket, kind) for bucket in reversed(buckets)][::-1] for kind in kinds
+        }
 
     @staticmethod
-    def input_bytes(buckets: Sequence[Bucket], max_model_len: int, block_size: int) -> int:
-        largest = buckets[-1]
-        return 8 * (2 * largest.tokens + sum(largest.input_sizes) + largest.sequences * -(-max_model_len // block_size))
+    def held_bytes(worker: ModelWorker, buckets: Sequence[Bucket]) -> int:
+        """The memory of the graphs' inputs and results."""
+        spec, largest, kinds = worker.shard.spec, buckets[-1], pass_kinds(worker.spec)
+        tables = largest.sequences * -(-worker.max_model_len // worker.block_size)
+        integers = 2 * largest.tokens + sum(largest.input_sizes) + tables
+        states = largest.tokens * max(kind.state_width for kind in kinds)
+        result_width = max(spec.hidden_size * (1 + len(worker.state_layers)), spec.num_heads * spec.head_dim)
+        results = len(kinds) * sum(bucket.tokens for bucket in buckets) * result_width
+        return 8 * integers + largest.tokens * worker.tree_columns + (states + results) * worker.dtype.itemsize
 
     def __call__(self, window: Window) -> Tensor:
         graph = self._find(window)
@@ -88,21 +97,39 @@ class GraphedForward:
         per_token = (window.token_ids, after, window.positions, after, window.cache_rows, self._no_rows[:spare_tokens])
         torch.cat((*per_token, before, window.query_starts, before, window.context_lens), out=graph.inputs)
         self._block_tables[spare_sequences : graph.bucket.sequences, :table_width].copy_(window.block_tables)
+        if window.states is not None:
+            self._states[:tokens, : window.states.shape[1]].copy_(window.states)
+        if self._tree_mask.shape[1]:
+            mask = self._tree_mask[:tokens].fill_(True)
+            if window.tree_mask is not None:  # its columns end at the context's end
+                mask[:, -window.tree_mask.shape[1] :].copy_(window.tree_mask)
         return graph.replay()[:tokens]
 
     def _find(self, window: Window) -> _Graph | None:
-        if window.tree_mask is not None or window.max_context_len > self._max_model_len:
+        wide_tree = window.tree_mask is not None and window.tree_mask.shape[1] > self._tree_mask.shape[1]
+        if wide_tree or window.embeds is not None or window.max_context_len > self._max_model_len:
             return None
         sequences = len(window.query_lens)
         first = bisect_left(self._buckets, (window.token_ids.shape[0], sequences))
-        return next((graph for graph in self._graphs[first:] if graph.bucket.sequences >= sequences), None)
+        graphs = self._graphs[PassKind.of(self._spec, window)][first:]
+        return next((graph for graph in graphs if graph.bucket.sequences >= sequences), None)
 
-    def _capture(self, runtime: Runtime, bucket: Bucket) -> _Graph:
+    def _capture(self, runtime: Runtime, bucket: Bucket, kind: PassKind) -> _Graph:
         inputs = self._inputs[: sum(bucket.input_sizes)].zero_()
         token_ids, positions, cache_rows, query_starts, context_lens = inputs.split_with_sizes(bucket.input_sizes)
         cache_rows.fill_(NO_CACHE_ROW)  # all padding, so that capturing leaves the cache alone
-        block_tables = self._block_tables[: bucket.sequences]
         padded = Window(
-            token_ids, positions, cache_rows, query_starts, context_lens, block_tables, (), self._max_model_len
+            token_ids=token_ids,
+            positions=positions,
+            cache_rows=cache_rows,
+            query_starts=query_starts,
+            context_lens=context_lens,
+            block_tables=self._block_tables[: bucket.sequences],
+            query_lens=(),
+            max_context_len=self._max_model_len,
+            tree_mask=self._tree_mask[: bucket.tokens] if self._tree_mask.shape[1] else None,
+            states=self._states[: bucket.tokens, : kind.state_width] if kind.state_width else None,
+            own_states=kind.own_states,
+            kv_only=kind.kv_only,
         )
         return _Graph(bucket, inputs, runtime.capture(partial(self._eager, padded)))

@@ -23,6 +23,7 @@ from hwspec.workers.cuda.rehearsal import run_largest_step, warm_up
 from hwspec.workers.cuda.runtime import Runtime
 from hwspec.workers.info import Capabilities
 from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.passes import pass_kinds
 
 RUNTIMES: dict[str, type[Runtime]] = {
     "native": NativeRuntime,
@@ -42,7 +43,7 @@ class CUDAWorker(ModelWorker):
     >>> worker = CUDAWorker(WorkerConfig("HuggingFaceTB/SmolLM2-1.7B-Instruct", swap_space=4))
     """
 
-    capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True)
+    capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True, prompt_embeds=True)
     device_option_names = ("runtime", "memory")
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 128
@@ -108,9 +109,9 @@ class CUDAWorker(ModelWorker):
             needed = max(peak(partial(run_largest_step, self)), self._swap_staging_bytes()) + self.attention_bytes()
             if buckets:
                 needed += peak(partial(warm_up, self, buckets[-1].tokens))  # their pool, which they all share
-                needed += sum(bucket.tokens for bucket in buckets) * spec.hidden_size * self.dtype.itemsize
-                needed += GraphedForward.input_bytes(buckets, self.max_model_len, self.block_size)
-            self._step_bytes = int(needed * FRAGMENTATION) + self.runtime.overhead_bytes(len(buckets), spec.num_layers)
+                needed += GraphedForward.held_bytes(self, buckets)
+            num_graphs = len(buckets) * len(pass_kinds(spec))
+            self._step_bytes = int(needed * FRAGMENTATION) + self.runtime.overhead_bytes(num_graphs, spec.num_layers)
         return self._step_bytes
 
     def attention_bytes(self) -> int:
@@ -134,8 +135,7 @@ class CUDAWorker(ModelWorker):
         self._graphed = None
         self.runtime.prepare(partial(warm_up, self, self.max_num_batched_tokens))
         if buckets := self._buckets():
-            eager = partial(self.decoder.forward, caches=self.caches)
-            self._graphed = GraphedForward(eager, self.runtime, buckets, self.max_model_len, self.block_size)
+            self._graphed = GraphedForward(self, self.runtime, buckets)
 
     def new_host_cache(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.runtime.pinned(shape, dtype)

@@ -6,16 +6,26 @@ import traceback
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from tempfile import TemporaryDirectory
 
 import torch
 import triton
 import triton.language as tl
 
+from hwspec.models.checkpoint import Checkpoint
+from hwspec.models.decoder import Decoder
+from hwspec.models.head import Head
+from hwspec.models.head_checkpoint import HeadCheckpoint
+from hwspec.models.head_layouts import read_head_spec
 from hwspec.models.ops import Heads, Norm, Ops
+from hwspec.models.source import Source
+from hwspec.models.spec import read_spec
 from hwspec.models.window import Window
 from hwspec.sampling import noise
 from hwspec.workers.cuda.kernels.sampling import gumbel
 from hwspec.workers.cuda.ops import TritonOps
+from tests import tiny
+from tests.heads import make_head
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 # float32 is tight enough to catch tf32. The interpreter rounds bfloat16 towards zero, which costs a few last places.
@@ -72,6 +82,32 @@ def norms(device, dtype):
     norm = Norm(rig.random(600), 0.1)
     rig.compare("norm", rig.random(3, 600), norm)
     rig.compare("add_norm", rig.random(3, 600), rig.random(3, 600), norm)
+
+
+def model_passes(device, method):
+    """A target that returns states, and a head on them. `add_norm` overwrites its residual, which in EAGLE-1 is also
+    the attention's input, and which a returned or a given state must therefore not be."""
+    rig, model = Rig(device), tiny.make_model(num_hidden_layers=1)
+    with TemporaryDirectory() as folder:
+        lender = Source(tiny.save(f"{folder}/target", model, tokenizer=None))
+        source = Source(make_head(f"{folder}/head", model, method).folder)
+        spec = read_spec(lender.fetch())
+        head_spec = read_head_spec(source, method, spec, lender)
+        read, read_head = Checkpoint(lender).read, HeadCheckpoint(source, head_spec).read
+        targets = [Decoder(spec, ops, read, 8, state_layers=head_spec.state_layers) for ops in (rig.ours, rig.torchs)]
+        heads = [Head(head_spec, ops, read_head, 8) for ops in (rig.ours, rig.torchs)]
+
+    def run(ours, torchs, **fields):
+        moved, given = rig.moved(replace(window, **fields)), replace(window, **fields)
+        result = torchs.forward(given, [cache.clone()])
+        torch.testing.assert_close(ours.forward(moved, [rig.moved(cache)]).cpu(), result, rtol=1e-4, atol=1e-4)
+        rig.same([moved.states, moved.embeds], [given.states, given.embeds])
+        return result
+
+    window, cache = rig.scene(targets[1].layers[0].heads, 4, (2,), (5,))
+    states = run(*targets, embeds=rig.random(2, 64), embeds_mask=torch.tensor([True, False]))
+    own = run(*heads, states=states[:, -head_spec.state_width :].contiguous())
+    run(*heads, states=own, own_states=True)
 
 
 def activation(device, dtype):
@@ -169,6 +205,7 @@ CHECKS = {
     "a tree": _attention(Heads(4, 1, 16), 4, (7, 2), (68, 4), multiprocessors=4, tree=True),
     "a tree in a short sliding window": _attention(Heads(4, 1, 16, 2), 4, (7, 2), (68, 4), tree=True),
     "a tree in a long sliding window": _attention(Heads(4, 1, 16, 12), 4, (7, 2), (68, 4), tree=True),
+    **{f"a target and its {method} head": partial(model_passes, method=method) for method in ("eagle", "eagle3")},
     "padding": padding,
     "NaN stays in its sequence": nan_stays_in_its_sequence,
     "sampling": sampling,

@@ -88,6 +88,16 @@ def test_a_tree_keeps_its_mask(worker, monkeypatch):
     shapes_run(worker, replace(random_window(worker, [3]), tree_mask=mask), monkeypatch)
 
 
+@pytest.mark.parametrize(("columns", "shape"), [(3, (4, 1)), (5, (4, 1)), (2, (3, 1))])
+def test_a_tree_within_the_planned_columns_is_replayed_and_leaves_no_mask_behind(target, monkeypatch, columns, shape):
+    planned = loaded(emulated(target, max_num_seqs=20, max_num_batched_tokens=32, block_size=8))
+    planned.tree_columns = columns
+    planned.initialize_cache(20 * 32, 0)
+    mask, window = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool), random_window(planned, [3])
+    assert shapes_run(planned, replace(window, tree_mask=mask), monkeypatch) == shape
+    assert shapes_run(planned, window, monkeypatch) == (4, 1)
+
+
 def test_enforce_eager_pads_nothing(target, monkeypatch):
     eager = loaded(emulated(target, max_num_seqs=20, max_num_batched_tokens=32, block_size=8, enforce_eager=True))
     eager.initialize_cache(20 * 32, 0)
@@ -153,6 +163,14 @@ def test_the_profile_covers_a_full_batch_with_the_costliest_sampling(tmp_path, a
         llm.generate([{"prompt_token_ids": [5] * 4}] * 16, params)
         assert llm.stats().num_draft_tokens >= 16 * 7
         assert worker.step_bytes() / 3 < max(peaks) < worker.step_bytes()
+
+
+def test_a_draft_counts_no_slot_table_and_no_sampler(tmp_path):
+    folder = tiny.save(tmp_path, tiny.make_model(vocab_size=8000, num_hidden_layers=1), tokenizer=None)
+    workers = [emulated(folder, skip_tokenizer_init=True, **SMALL) for _ in range(2)]
+    loaded(SpecDecodeWorker.create(*workers))
+    logits = 4 * SMALL["max_num_batched_tokens"] * 8000
+    assert logits < workers[1].step_bytes() < 3 * logits < workers[0].step_bytes() / 3
 
 
 def test_graphs_take_their_room_from_the_cache(target):

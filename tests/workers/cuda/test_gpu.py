@@ -1,4 +1,7 @@
-"""What only a real GPU can show. It uses no fixture of `tests/conftest.py`, so that it runs with `--noconftest`."""
+"""What only a real GPU can show. None of these tests has ever run.
+
+It uses no fixture of `tests/conftest.py`, so that it runs with `--noconftest`.
+"""
 
 import pytest
 import torch
@@ -7,6 +10,8 @@ from hwspec import LLM, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerC
 from hwspec.testing import conformance_test
 from hwspec.workers.cuda import CUDAWorker
 from tests import tiny
+from tests.heads import make_good_head
+from tests.workers import head_runs
 
 pytest.importorskip("triton")
 
@@ -65,6 +70,15 @@ def test_speculation_under_swapping_equals_plain_and_submit_never_waits(model, m
         stats = llm.stats()
     assert stats.num_preemptions > 0
     assert method == "ngram" or stats.num_accepted_tokens == stats.num_draft_tokens > 0
+
+
+@pytest.mark.parametrize("enforce_eager", [False, True])
+@pytest.mark.parametrize(("method", "options"), head_runs.CASES, ids=str)
+def test_a_head_equals_plain_drafts_as_the_default_ops_do_and_never_waits(tmp_path, method, options, enforce_eager):
+    target, head = make_good_head(tmp_path, method)
+    settings = {"enforce_eager": enforce_eager, "gpu_memory_utilization": 0.2}
+    pair = head_runs.pair(CUDAWorker, target, head.folder, options, **settings)
+    head_runs.assert_as_on_the_host(StrictExecutor(pair), target, head.folder, options)
 
 
 def test_a_full_batch_stays_within_its_share_and_shutdown_gives_it_back(tmp_path):

@@ -15,7 +15,9 @@ from hwspec.workers import Group, Step
 from hwspec.workers.cuda import CUDAWorker
 from hwspec.workers.messages import Admit, Work
 from tests import tiny
+from tests.heads import make_head
 from tests.workers.cuda.fake_gpu import Bus, WatchedExecutor, mock_cuda, use_meta_runtime
+from tests.workers.head_runs import CASES, with_embeds
 
 pytest.importorskip("triton")
 
@@ -61,6 +63,19 @@ def test_submit_never_waits_for_the_device(monkeypatch, target, draft, method, o
     assert any(step.swap_out for step in executor.steps)
     assert any(step.swap_in for step in executor.steps)
     assert cuda.cudart().cudaHostUnregister.call_count == cuda.cudart().cudaHostRegister.call_count > 0
+
+
+@pytest.mark.parametrize(("method", "options"), CASES, ids=str)
+def test_nor_does_it_with_a_head_and_prompt_embeddings(monkeypatch, tmp_path, target, method, options):
+    cuda = use_meta_runtime(monkeypatch)
+    models = target, make_head(tmp_path, tiny.make_model(), method).folder
+    workers = [CUDAWorker(WorkerConfig(model, skip_tokenizer_init=True, **LIMITS)) for model in models]
+    executor = WatchedExecutor(SpecDecodeWorker.create(*workers, **options | {"num_speculative_tokens": 2}), cuda)
+    with LLM.from_executor(executor, num_gpu_blocks_override=5, async_scheduling=True) as llm:
+        llm.generate([tiny.prompt(6), with_embeds(7)], [EVERYTHING, SamplingParams(temperature=0, max_tokens=5)])
+    assert executor.bus.blocking == []
+    assert executor.waits == 0
+    assert any(work.max_draft for step in executor.steps for work in step.work)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,35 @@
+"""The kinds of pass that a model has, for backends that capture or compile each one ahead of time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from hwspec.models.head_spec import HeadSpec
+from hwspec.models.spec import ModelSpec
+from hwspec.models.window import Window
+
+
+class PassKind(NamedTuple):
+    """What decides a pass's operators, beside its shape and `Window.embeds`. An ordinary model has only the default."""
+
+    state_width: int = 0  # the columns of `Window.states`
+    own_states: bool = False
+    kv_only: bool = False
+
+    @classmethod
+    def of(cls, spec: ModelSpec, window: Window) -> PassKind:
+        """The one of `pass_kinds(spec)` that computes this window."""
+        return _kind(spec, window.own_states, window.kv_only)
+
+
+def pass_kinds(spec: ModelSpec) -> list[PassKind]:
+    """The one that needs the most memory comes first."""
+    return list(dict.fromkeys(_kind(spec, *flags) for flags in ((False, False), (True, False), (False, True))))
+
+
+def _kind(spec: ModelSpec, own_states: bool, kv_only: bool) -> PassKind:
+    if not isinstance(spec, HeadSpec):
+        return PassKind()
+    if own_states and spec.method != "eagle":  # EAGLE-1 treats its own states as it does the target's
+        return PassKind(spec.hidden_size, own_states=True)
+    return PassKind(spec.state_width, kv_only=kv_only)
