@@ -56,6 +56,10 @@ class Buckets:
             for context in self.contexts
         ]
 
+    def narrowest(self, count: int) -> Buckets:
+        """Only the first `count` widths. They still compute any window, in more rows."""
+        return Buckets(dict(islice(self.batches.items(), count)), self.contexts)
+
     def logit_rows(self, most: int) -> tuple[int, ...]:
         """The row counts of the output head: a pass's tokens, but no more than the `most` that a step asks for."""
         return _clip((shape.batch * shape.width for shape in self.shapes()), most)
@@ -68,7 +72,7 @@ class Buckets:
         """
         widths = tuple(self.batches)
         waiting = sorted(
-            _cut(query_lens, context_lens, widths[-1]), key=lambda piece: (-round_up(piece.width, widths), piece.end)
+            self._cut(query_lens, context_lens), key=lambda piece: (-round_up(piece.width, widths), piece.end)
         )
         while waiting:
             width = round_up(waiting[0].width, widths)
@@ -81,6 +85,24 @@ class Buckets:
             yield shape, pieces
             placed = set(pieces)
             waiting = [piece for piece in waiting if piece not in placed]
+
+    def _cut(self, query_lens: Sequence[int], context_lens: Sequence[int]) -> Iterator[Piece]:
+        first_token = 0
+        for sequence, (count, end) in enumerate(zip(query_lens, context_lens, strict=True)):
+            done, widest = 0, count
+            while done < count:
+                widest = min(widest, self._row_width(count - done))
+                width = min(widest, count - done)
+                yield Piece(sequence, first_token + done, width, end - count + done + width)
+                done += width
+            first_token += count
+
+    def _row_width(self, count: int) -> int:
+        """The width of the rows to cut `count` tokens into: narrower ones where a wide one would be mostly padding."""
+        widths = tuple(self.batches)
+        wide = round_up(min(count, widths[-1]), widths)
+        narrow = max((width for width in widths if 1 < width < wide), default=None)
+        return narrow if narrow and count <= min(wide // 4, narrow * self.batches[narrow][-1]) else wide
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -99,15 +121,6 @@ def round_up(size: int, buckets: Sequence[int]) -> int:
         if size <= bucket:
             return bucket
     raise ValueError(f"{size} exceeds the largest Neuron bucket, {buckets[-1]}")
-
-
-def _cut(query_lens: Sequence[int], context_lens: Sequence[int], widest: int) -> Iterator[Piece]:
-    first_token = 0
-    for sequence, (count, end) in enumerate(zip(query_lens, context_lens, strict=True)):
-        for done in range(0, count, widest):
-            width = min(widest, count - done)
-            yield Piece(sequence, first_token + done, width, end - count + done + width)
-        first_token += count
 
 
 def _clip(sizes: Iterable[int], most: int) -> tuple[int, ...]:

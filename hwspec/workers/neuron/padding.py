@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hwspec.models.window import Window
 from hwspec.workers.neuron.buckets import Piece, Shape
+from hwspec.workers.passes import PassKind
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,29 @@ class PaddedWindow:
     # By a layer's sliding window: bool [B, W, C], the entries that each token sees; padding sees none. Since masks are
     # inputs, one graph serves chains and trees.
     visible: dict[int | None, Tensor]
+    embeds: Tensor  # [B * W, hidden_size] always an input, so that one graph serves windows with and without
+    embeds_mask: Tensor  # [B * W] bool
+    states: Tensor | None  # [B * W, state_width] for a head
+    own_states: bool
+    kv_only: bool
 
 
 @dataclass(frozen=True)
 class Padder:
-    """Pads windows for one model and cache."""
+    """Pads windows for one model, cache and kind of pass."""
 
     block_size: int
     scratch_block: int
-    sliding_windows: tuple[int | None, ...]  # the distinct ones
+    sliding_windows: tuple[int | None, ...]  # the distinct ones; none if the pass does not attend
+    kind: PassKind
+    # By the tokens in a pass: `embeds` and `embeds_mask` of zeros. They stay on the device, so that a window without
+    # embeddings uploads neither.
+    no_embeds: Mapping[int, tuple[Tensor, Tensor]]
 
     def blank(self, shape: Shape) -> PaddedWindow:
         """Nothing but padding, which touches no sequence's block."""
-        tokens = shape.batch * shape.width
+        tokens, kind = shape.batch * shape.width, self.kind
+        embeds, embeds_mask = self.no_embeds[tokens]
         return PaddedWindow(
             token_ids=torch.zeros(tokens, dtype=torch.int32),
             positions=torch.zeros(tokens, dtype=torch.int32),
@@ -45,6 +56,11 @@ class Padder:
             write_offsets=torch.zeros(tokens, dtype=torch.int32),
             read_blocks=torch.full((shape.batch,), self.scratch_block, dtype=torch.int32),
             visible={size: torch.zeros(shape, dtype=torch.bool) for size in self.sliding_windows},
+            embeds=embeds,
+            embeds_mask=embeds_mask,
+            states=torch.zeros(tokens, kind.state_width, dtype=embeds.dtype) if kind.state_width else None,
+            own_states=kind.own_states,
+            kv_only=kind.kv_only,
         )
 
     def pad(self, window: Window, shape: Shape, pieces: Sequence[Piece]) -> tuple[PaddedWindow, Tensor, Tensor]:
@@ -60,6 +76,16 @@ class Padder:
         padded.write_blocks.numpy()[places] = blocks
         padded.write_offsets.numpy()[places] = offsets
         padded.read_blocks.numpy()[: len(pieces)] = window.block_tables.numpy()[sequences, 0]
+        padded_rows, window_rows = torch.from_numpy(places), torch.from_numpy(tokens)
+        if padded.states is not None and window.states is not None:
+            padded.states[padded_rows] = window.states[window_rows].to(padded.states.dtype)
+        if window.embeds is not None and window.embeds_mask is not None and window.embeds_mask[window_rows].any():
+            embeds, marked = (torch.zeros(like.shape, dtype=like.dtype) for like in (padded.embeds, padded.embeds_mask))
+            embeds[padded_rows] = window.embeds[window_rows].to(embeds.dtype)
+            marked[padded_rows] = window.embeds_mask[window_rows]
+            padded = replace(padded, embeds=embeds, embeds_mask=marked)
+        if not padded.visible:
+            return padded, padded_rows, window_rows
 
         entries = np.arange(shape.context)
         visible = entries <= ((ends - widths)[rows] + columns)[:, None]
@@ -69,7 +95,7 @@ class Padder:
             )
         for size, mask in padded.visible.items():
             mask.numpy()[rows, columns] = visible if size is None else _newest(visible, size)
-        return padded, torch.from_numpy(places), torch.from_numpy(tokens)
+        return padded, padded_rows, window_rows
 
 
 def _ancestors(tree_mask: np.ndarray, context_lens: np.ndarray, entries: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from hwspec.workers.neuron.tracing import Outline, take_apart, trace
 
 
 class Program:
-    """Runs `function(state, inputs)`, where `state` stays on the device and `inputs` come from the host.
+    """Runs `function(state, inputs)`, where `state` stays on the device and `inputs` are moved there.
 
     Only `warm_up` compiles. A call with any other shape fails, where it would otherwise stall every request.
     """

@@ -13,9 +13,9 @@ from hwspec.workers.neuron.tracing import UnsupportedGraphError
 # The ATen forms of calls that docs/torch_api_compatibility.md of aws-neuron/torch-neuronx lists as native. It lists
 # many more: add one when a model needs it. Those whose result's shape depends on values never belong here.
 OPERATORS = frozenset(
-    """_softmax _to_copy _unsafe_view add addmm alias any bitwise_not bmm cat clamp clone embedding expand index_put_
-    index_select masked_fill mean mm mul ne permute rsqrt select silu slice split split_with_sizes stack sub t transpose
-    unbind unsqueeze view""".split()  # noqa: SIM905
+    """_softmax _to_copy _unsafe_view add addmm alias any bitwise_not bmm cat clamp clone constant_pad_nd embedding
+    expand index_put_ index_select masked_fill mean mm mul ne permute rsqrt select silu slice split split_with_sizes
+    stack sub t transpose unbind unsqueeze view where""".split()  # noqa: SIM905
 )
 COLLECTIVES = frozenset({"all_gather_into_tensor", "all_reduce", "wait_tensor"})
 # That table has many operators fall back to the CPU for int64 and float64.

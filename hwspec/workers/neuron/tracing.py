@@ -6,7 +6,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -121,7 +121,10 @@ def _outline(value: Any, found: dict[int, tuple[_Hole, Tensor]]) -> Hashable:
         children = dict(enumerate(value))
     elif type(value) is dict:
         children = value
-    elif is_dataclass(value) or isinstance(value, Decoder | Ops):
+    elif is_dataclass(value):  # what equality ignores, such as where a head's weights came from, shapes no graph
+        ignored = {field.name for field in fields(value) if not field.compare}
+        children = {name: child for name, child in vars(value).items() if name not in ignored}
+    elif isinstance(value, Decoder | Ops):
         children = vars(value)
     else:
         return value

@@ -12,14 +12,16 @@ from torch import Tensor
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.group import Group
+from hwspec.models.head_spec import HeadSpec
 from hwspec.models.ops import Ops
 from hwspec.models.window import Window
 from hwspec.workers.info import Capabilities, logit_rows
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.neuron import buckets
-from hwspec.workers.neuron.model import CompiledModel
+from hwspec.workers.neuron.model import CompiledModel, attends, buckets_by_kind, token_counts
 from hwspec.workers.neuron.ops import StaticOps
 from hwspec.workers.neuron.runtime import Compiler, NativeRuntime, choose_runtime
+from hwspec.workers.passes import PassKind
 
 DEFAULT_MODEL_LEN = 4096  # each sequence holds its whole context's memory, and longer ones add buckets to compile
 SHORTEST_DEFAULT_MODEL_LEN = 128
@@ -39,7 +41,7 @@ class NeuronWorker(ModelWorker):
     >>> worker = NeuronWorker(WorkerConfig("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048, max_num_seqs=4))
     """
 
-    capabilities = Capabilities(trees=True)
+    capabilities = Capabilities(trees=True, hidden_states=True, prompt_embeds=True)
     device_option_names = ("runtime", *buckets.OPTIONS)
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 8
@@ -97,9 +99,11 @@ class NeuronWorker(ModelWorker):
         """How many graphs have been compiled."""
         return self._compiled.num_graphs if self._compiled else 0
 
-    def _buckets(self) -> buckets.Buckets:
+    def _buckets(self) -> dict[PassKind, buckets.Buckets]:
         limits = self.max_num_seqs, self.max_num_batched_tokens, self.max_model_len
-        return buckets.Buckets.choose(self.config.device_options, *limits)
+        return buckets_by_kind(
+            self.spec, buckets.Buckets.choose(self.config.device_options, *limits), self.tree_columns > 0
+        )
 
     # Starting and stopping
 
@@ -140,15 +144,23 @@ class NeuronWorker(ModelWorker):
     # The cache
 
     def step_bytes(self) -> int:
-        """The largest pass, the logits and the scratch block. Slots and sampling take no device memory."""
-        spec = self.shard.spec
-        per_token = 4 * (4 * spec.intermediate_size + 8 * spec.hidden_size)
+        """The largest pass, the logits, blank embeddings and the scratch block. Slots and sampling are on the host."""
+        spec, by_kind, block_bytes = self.shard.spec, self._buckets(), self.get_cache_block_size_bytes()
+        per_token = 4 * (4 * spec.intermediate_size + (8 + 2 * len(self.state_layers)) * spec.hidden_size)
         per_entry, per_pair = 16 * spec.num_kv_heads * spec.head_dim, 12 * spec.num_heads
         largest = max(
-            batch * (width * per_token + context * per_entry + width * context * per_pair)
-            for batch, width, context in self._buckets().shapes()
+            batch
+            * (
+                width * (per_token + 8 * kind.state_width)
+                + attends(spec, kind) * context * (per_entry + width * per_pair)
+            )
+            for kind, sizes in by_kind.items()
+            for batch, width, context in sizes.shapes()
         )
-        return largest + 4 * logit_rows(self.max_num_seqs) * self.spec.vocab_size + self.get_cache_block_size_bytes()
+        if isinstance(spec, HeadSpec):  # compiling `share_kv` takes a stand-in for one layer of the target's cache
+            largest = max(largest, (self.max_num_seqs + 2) * block_bytes // spec.num_layers)
+        no_embeds = sum(token_counts(by_kind)) * (spec.hidden_size * self.dtype.itemsize + 1)
+        return largest + 4 * logit_rows(self.max_num_seqs) * self.spec.vocab_size + no_embeds + block_bytes
 
     def determine_num_available_blocks(self) -> tuple[int, int]:
         budget, block_bytes = max(self.cache_budget(), 0), self.get_cache_block_size_bytes()
@@ -183,6 +195,10 @@ class NeuronWorker(ModelWorker):
 
     def move_kv(self, sources: Tensor, destinations: Tensor) -> None:
         self._ready().move_kv(sources, destinations)
+
+    def share_kv(self, target: ModelWorker, layers: Mapping[int, int], blocks: Tensor) -> None:
+        for own, other in layers.items():
+            self._ready().copy_blocks(target.caches[other], own, blocks)
 
     def _ready(self) -> CompiledModel:
         if self._compiled is None:

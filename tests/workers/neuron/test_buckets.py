@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from hwspec.workers.neuron.buckets import Buckets, Shape
 
 DEFAULT = Buckets.choose({}, max_num_seqs=8, max_tokens=512, max_model_len=4096)
-sizes = st.lists(st.integers(1, 12), min_size=1, max_size=3)
+sizes = st.lists(st.integers(1, 32), min_size=1, max_size=3)
 
 
 def test_default_buckets_reach_the_limits_and_stay_within_the_token_budget():
@@ -21,6 +21,11 @@ def test_given_buckets_are_sorted_and_cut_to_the_limits():
 def test_decodes_are_not_padded_to_a_prompts_width():
     plan = DEFAULT.plan([1, 1, 100, 1], [600, 20, 100, 30])
     assert [shape for shape, _ in plan] == [Shape(1, 128, 512), Shape(4, 1, 2048)]
+
+
+def test_a_long_draft_takes_narrow_rows_and_not_one_of_a_prompts_width():
+    assert [shape for shape, _ in DEFAULT.plan([17], [60])] == [Shape(4, 8, 512)]
+    assert [shape for shape, _ in DEFAULT.plan([33], [60])] == [Shape(1, 128, 512)]
 
 
 def test_a_decode_rides_in_a_spare_row_of_the_drafts():
