@@ -41,7 +41,8 @@ class ExampleOps(Ops):
 class ExampleWorker(ModelWorker):
     """Runs on the torch device that `device_options={"device": ...}` names, by default the CPU."""
 
-    capabilities = Capabilities(prefix_sharing=True, swap=True)  # not trees: the attention above ignores tree_mask
+    # Not trees: the attention above ignores tree_mask.
+    capabilities = Capabilities(prefix_sharing=True, swap=True, hidden_states=True, prompt_embeds=True)
     device_option_names = ("device",)
 
     @classmethod

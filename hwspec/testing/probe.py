@@ -26,10 +26,13 @@ class Text:
     token_ids: list[int]
     blocks: list[int]
     reference: Reference
+    embeds: tuple[Tensor, Tensor] | None = None  # a row for each token, and which tokens take theirs
 
     @cached_property
     def expected(self) -> Tensor:
         """[tokens, V] on the host."""
+        if self.embeds:
+            return self.reference.logits_with_embeds(self.token_ids, *self.embeds)
         return self.reference.logits(self.token_ids)
 
     def __len__(self) -> int:
@@ -91,6 +94,15 @@ class Probe:
         others = [(token + self.rng.randrange(1, vocab_size)) % vocab_size for token in text.token_ids[start:]]
         return replace(text, token_ids=text.token_ids[:start] + others)
 
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(self.rng.getrandbits(32)))
+
+    def with_embeds(self, text: Text) -> Text:
+        """The text with embeddings of a token's size in place of about half of its first half."""
+        own = self.reference.embed(text.token_ids)
+        mask = torch.tensor([index < len(text) // 2 and self.rng.random() < 0.5 for index in range(len(text))])
+        return replace(text, embeds=(own.std() * self.noise(*own.shape), mask))
+
     def window(self, *spans: Span, slack: int = 0, padding: int = 0) -> Window:
         """`max_context_len` is up to `slack` too large. Block tables are filled up with the block `padding`."""
         size = self.info.block_size
@@ -98,7 +110,7 @@ class Probe:
         tables = [span.text.blocks[: -(-span.end // size)] for span in spans]
         query_lens = tuple(len(span.entries) for span in spans)
         entries = [(span.text, entry) for span in spans for entry in span.entries]
-        return Window(
+        window = Window(
             token_ids=torch.tensor([text.token_ids[entry] for text, entry in entries]),
             positions=torch.tensor([entry for _, entry in entries]),
             cache_rows=torch.tensor([text.blocks[entry // size] * size + entry % size for text, entry in entries]),
@@ -108,6 +120,12 @@ class Probe:
             query_lens=query_lens,
             max_context_len=max_context_len,
         )
+        mask = torch.tensor([bool(text.embeds and text.embeds[1][entry]) for text, entry in entries])
+        if not mask.any():
+            return window
+        unused = self.noise(self.info.hidden_size)
+        rows = [text.embeds[0][entry] if text.embeds else unused for text, entry in entries]
+        return replace(window, embeds=torch.stack(rows), embeds_mask=mask)
 
     @torch.no_grad()
     def forward(self, window: Window) -> list[Tensor]:
@@ -140,12 +158,21 @@ class Probe:
     def is_close(self, logits: Tensor, expected: Tensor) -> bool:
         return bool((logits - expected).abs().max() <= self.tolerance)
 
-    def compare(self, logits: Tensor, expected: Tensor, fault: str, tolerance: float | None = None) -> None:
+    def compare_in_scale(
+        self, found: Tensor, expected: Tensor, fault: str, what: str = "logits", largest: Tensor | None = None
+    ) -> None:
+        """`compare` for values of another size than the model's logits. `largest` defaults to that of `expected`."""
+        scale = float(expected.abs().max() if largest is None else largest) / self.reference.largest_logit
+        self.compare(found, expected, fault, scale * self.tolerance, what)
+
+    def compare(
+        self, logits: Tensor, expected: Tensor, fault: str, tolerance: float | None = None, what: str = "logits"
+    ) -> None:
         tolerance = self.tolerance if tolerance is None else tolerance
         errors = (logits - expected).abs().amax(dim=1)
         if wrong := (~(errors <= tolerance)).nonzero().flatten().tolist():
             size = "are NaN" if errors.isnan().any() else f"are off by up to {errors.max():.3g}"
             raise Fault(
-                f"{fault}: {len(wrong)} of {len(errors)} rows of logits {size}, from row {wrong[0]} on; "
+                f"{fault}: {len(wrong)} of {len(errors)} rows of {what} {size}, from row {wrong[0]} on; "
                 f"rounding in {self.info.dtype} explains {tolerance:.2g}"
             )

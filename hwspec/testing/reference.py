@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -98,20 +99,47 @@ class Reference:
         """float32 [len(token_ids), V] on the host."""
         return _logits(self._model, token_ids, positions)
 
+    @torch.no_grad()
+    def logits_with_embeds(self, token_ids: Sequence[int], embeds: Tensor, mask: Tensor) -> Tensor:
+        """`logits`, where the tokens that `mask` marks take their row of `embeds`."""
+        inputs = torch.where(mask[:, None], embeds, self.embed(token_ids))
+        return self._model(inputs_embeds=inputs[None], use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def embed(self, token_ids: Sequence[int]) -> Tensor:
+        """[len(token_ids), hidden_size]"""
+        return self._model.get_input_embeddings()(torch.tensor(token_ids))
+
+    @torch.no_grad()
+    def states(self, token_ids: Sequence[int], layers: Sequence[int]) -> Tensor:
+        """Each token's state after the final norm, followed by the input of each of `layers`."""
+        states = self._model(torch.tensor([token_ids]), output_hidden_states=True, use_cache=False).hidden_states
+        return torch.cat([states[index][0] for index in (-1, *layers)], dim=1)
+
+    @cached_property
+    def largest_logit(self) -> float:
+        """The size of the values that `tolerance` is for."""
+        return float(self.logits(self._sample()).abs().max())
+
     def tolerance(self, dtype: str) -> float:
         """How far rounding alone may move a logit of this model in `dtype`."""
         if dtype not in self._tolerances:
-            generator = torch.Generator().manual_seed(0)
-            sample = torch.randint(self._model.config.vocab_size, (min(96, self.max_positions),), generator=generator)
-            exact = self.logits(sample.tolist())
+            sample = self._sample()
+            exact = self.logits(sample)
             tolerance = _FLOAT32_TOLERANCE * exact.abs().max()
             if dtype != "float32":
                 rounded = copy.deepcopy(self._model)
                 for parameter in rounded.parameters():  # not the buffers: rotary frequencies stay in float32
                     parameter.data = parameter.data.to(getattr(torch, dtype))
-                tolerance += _HALF_TOLERANCE * (_logits(rounded, sample.tolist()) - exact).abs().max()
+                tolerance += _HALF_TOLERANCE * (_logits(rounded, sample) - exact).abs().max()
             self._tolerances[dtype] = float(tolerance)
         return self._tolerances[dtype]
+
+    def _sample(self) -> list[int]:
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(
+            self._model.config.vocab_size, (min(96, self.max_positions),), generator=generator
+        ).tolist()
 
 
 @torch.no_grad()

@@ -15,6 +15,7 @@ from hwspec.options import refusal
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.testing.borrowed import Borrowed
 from hwspec.testing.check import Fault, NotSupported, require
+from hwspec.testing.heads import HostWorker, make_head, state_layers
 from hwspec.testing.probe import Probe
 from hwspec.testing.reference import Reference
 from hwspec.workers.model_worker import ModelWorker
@@ -22,6 +23,7 @@ from hwspec.workers.model_worker import ModelWorker
 # Small, so that a backend that compiles each shape has few of them, yet several blocks and chunks long.
 _LIMITS = {"max_model_len": 96, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 _DEFAULTS = {"dtype": "float32", "skip_tokenizer_init": True, "swap_space": 0.25}
+_TREE_COLUMNS = 6
 
 
 class Rig:
@@ -39,6 +41,7 @@ class Rig:
         self._references: dict[str, Reference] = {}
         self._target: Probe | None = None
         self._draft: Probe | None = None
+        self._for_heads: dict[tuple[str, str, bool], Probe] = {}  # by role, method and whether it is on the host
         self._start_error: BaseException | None = None
 
     def reference(self, variant: str = "plain") -> Reference:
@@ -46,8 +49,7 @@ class Rig:
             raise NotSupported("needs the suite's own checkpoints, and a model was given")
         if variant not in self._references:
             if self.model is None:
-                self._folder = self._folder or TemporaryDirectory(prefix="hwspec-")
-                self._references[variant] = Reference.make(variant, Path(self._folder.name, variant))
+                self._references[variant] = Reference.make(variant, self._path(variant))
             else:
                 config = self.config
                 self._references[variant] = Reference.load(config.model, config.revision, config.download_dir)
@@ -90,6 +92,26 @@ class Rig:
             raise NotSupported(f"the backend does not claim Capabilities.{capability}")
         return self.target
 
+    def target_for(self, method: str, *, on_host: bool = False) -> Probe:
+        """A shared target that returns what `head(method)` reads. With `on_host`, its twin on the default ops."""
+        target = self.target_with("hidden_states")
+        if method == "eagle" and not on_host:
+            return target
+        if (key := ("target", method, on_host)) not in self._for_heads:
+            worker = self._sibling(target.worker.config.model, on_host)
+            worker.state_layers = state_layers(worker.spec.num_layers) if method == "eagle3" else ()
+            self._for_heads[key] = self._start(worker, target.reference, like=target)
+        return self._for_heads[key]
+
+    def head(self, method: str, *, on_host: bool = False) -> Probe:
+        """A shared worker that holds a random EAGLE head. With `on_host`, its twin on the default ops."""
+        target = self.target_with("hidden_states")
+        if (key := ("head", method, on_host)) not in self._for_heads:
+            worker = self._sibling(str(self._path(method)), on_host)
+            worker.spec, worker.is_draft = make_head(method, target.worker, self._path(method)), True
+            self._for_heads[key] = self._start(worker, target.reference, like=target)
+        return self._for_heads[key]
+
     @contextmanager
     def start(self, variant: str = "plain", *, whole_cache: bool = False, **changes: Any) -> Iterator[Probe]:
         """A worker of its own, for one sequence at a time. If it refuses to load these settings: `NotSupported`.
@@ -107,10 +129,11 @@ class Rig:
 
     def discard_workers(self) -> None:
         """Stop the shared workers. The next check that wants one starts it anew."""
-        for probe in filter(None, (self._draft, self._target)):
+        for probe in filter(None, (*self._for_heads.values(), self._draft, self._target)):
             with suppress(Exception):  # a check of its own reports that
                 probe.worker.shutdown()
         self._target = self._draft = None
+        self._for_heads.clear()
 
     def close(self) -> None:
         self.discard_workers()
@@ -119,9 +142,30 @@ class Rig:
             self._folder.cleanup()
         self._folder = self._start_error = None
 
+    def _path(self, name: str) -> Path:
+        self._folder = self._folder or TemporaryDirectory(prefix="hwspec-")
+        return Path(self._folder.name, name)
+
+    def _sibling(self, model: str, on_host: bool) -> ModelWorker:
+        """A worker with the limits that `target` came to, so that the same windows suit both."""
+        limits = {name: getattr(self.target.info, name) for name in (*_LIMITS, "block_size")}
+        config = replace(self.config, model=model, **limits)
+        if on_host:
+            return HostWorker(replace(config, dtype="float32", quantization=None, device_options={}))
+        worker = self.backend(config)
+        worker.tree_columns = _TREE_COLUMNS * worker.capabilities.trees  # unlike `target`, so that both ways are seen
+        return worker
+
     def _start(
-        self, worker: ModelWorker, reference: Reference, *, whole_cache: bool = False, may_refuse: bool = False
+        self,
+        worker: ModelWorker,
+        reference: Reference,
+        *,
+        whole_cache: bool = False,
+        may_refuse: bool = False,
+        like: Probe | None = None,
     ) -> Probe:
+        """With `like`, the cache has as many blocks as that one's, and none to swap to."""
         with _stopped_on_error(worker):
             with _refusal_is_allowed(may_refuse):
                 worker.init_device()
@@ -129,7 +173,9 @@ class Rig:
             info, counts = worker.describe(), worker.determine_num_available_blocks()
             is_pair = isinstance(counts, tuple) and [type(count) for count in counts] == [int, int]
             require(is_pair, f"determine_num_available_blocks gave {counts!r}, not a tuple of two ints")
-            if not whole_cache:
+            if like:
+                counts = like.num_blocks, 0
+            elif not whole_cache:
                 enough = max(info.max_num_seqs, 2) * -(-info.max_model_len // info.block_size)
                 counts = min(counts[0], enough), min(counts[1], enough)
             worker.initialize_cache(*counts)

@@ -242,3 +242,58 @@ class MovesNoKV(ModelWorker):
 
     def move_kv(self, sources, destinations):
         pass
+
+
+class ForHeads(ModelWorker):
+    capabilities = Capabilities(trees=True, hidden_states=True, prompt_embeds=True)
+
+
+class IgnoresTheEmbedsMask(ForHeads):
+    def forward(self, window):
+        everywhere = None if window.embeds is None else torch.ones_like(window.embeds_mask)
+        return super().forward(replace(window, embeds_mask=everywhere))
+
+
+class KeepsItsEmbeds(ForHeads):
+    """Has a buffer for each size of window, and fills it only when there are embeddings."""
+
+    def forward(self, window):
+        buffers, size = vars(self).setdefault("buffers", {}), len(window.token_ids)
+        if window.embeds is not None:
+            buffers[size] = {"embeds": window.embeds, "embeds_mask": window.embeds_mask}
+        return super().forward(replace(window, **buffers.get(size, {})))
+
+
+class SortsItsStateLayers(ForHeads):
+    def load_model(self):
+        super().load_model()
+        self.decoder.state_layers = sorted(self.state_layers)
+
+
+class SkipsKVOnlyPasses(ForHeads):
+    def forward(self, window):
+        return None if window.kv_only else super().forward(window)
+
+
+class DropsAHeadsTreeMask(ForHeads):
+    def forward(self, window):
+        return super().forward(replace(window, tree_mask=None) if window.own_states else window)
+
+
+class SharesTheSameLayer(ForHeads):
+    def share_kv(self, target, layers, blocks):
+        super().share_kv(target, {own: own for own in layers}, blocks)
+
+
+class SharesEveryBlock(ForHeads):
+    def share_kv(self, target, layers, blocks):
+        super().share_kv(target, layers, slice(None))
+
+
+class MisplacesStatesInABatch(ForHeads):
+    """Pads a head's states at the wrong end, in batches that need padding."""
+
+    def forward(self, window):
+        if window.states is not None and len(window.query_lens) == 3:
+            window = replace(window, states=window.states.roll(1, dims=0))
+        return super().forward(window)

@@ -49,6 +49,14 @@ FAULTS = [
     (broken.SkipsTopK, "rejection_sampling", "under top_k=3"),
     (broken.SharesOneCache, "preemption", "preemption changed the output"),
     (broken.SwapsOneLayer, "preemption_by_swap", "preemption changed the output"),
+    (broken.IgnoresTheEmbedsMask, "prompt_embeds", "differs from transformers' inputs_embeds"),
+    (broken.KeepsItsEmbeds, "prompt_embeds", "differs from transformers' inputs_embeds"),
+    (broken.SortsItsStateLayers, "hidden_states", "the input of layer 1 differs"),
+    (broken.SkipsKVOnlyPasses, "head_logits", "a pass after kv_only ones"),
+    (broken.DropsAHeadsTreeMask, "head_logits", "a tree with own_states"),
+    (broken.SharesTheSameLayer, "kv_sharing", "a pass over the target's KV"),
+    (broken.SharesEveryBlock, "kv_sharing", "a pass over other blocks"),
+    (broken.MisplacesStatesInABatch, "head_drafts", "and on the default ops"),
 ]
 
 
@@ -58,6 +66,11 @@ def test_a_check_names_the_fault_and_the_fix(backend, name, fault):
     assert result.status == "failed"
     assert fault in result.message
     assert result.message.endswith(f"Fix: {CHECKS[name].fix}")
+
+
+def test_what_heads_and_embeddings_need_is_not_supported_unless_claimed():
+    checks = ["prompt_embeds", "hidden_states", "head_logits", "kv_sharing", "head_drafts"]
+    assert [result.status for result in check_backend(broken.MovesNoKV, checks=checks)] == ["not supported"] * 5
 
 
 def test_every_check_is_seen_to_fail():

@@ -25,7 +25,7 @@ def my_backend(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "checks"),
     [
-        ("MyWorker", ["picklable", "tree_mask", "prefix_sharing", "swap"]),
+        ("MyWorker", ["picklable", "tree_mask", "prefix_sharing", "swap", "prompt_embeds"]),
         ("FastWorker", ["reference_logits", "bfloat16"]),
         ("ForeignWorker", ["stops_at_any_stage", "block_count", "bad_counts", "stale_kv", "host_proposer"]),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -132,6 +133,18 @@ def tree_mask(rig: Rig) -> None:
     window = replace(probe.window(*spans), positions=torch.tensor(positions), tree_mask=torch.tensor(masks))
     fault = "the nodes of a tree differ from their paths computed alone"
     probe.compare(torch.cat(probe.forward(window)), torch.stack(expected), fault)
+
+
+@check(fix="Where Window.embeds_mask is True, take the row of embeds. Or do not claim Capabilities.prompt_embeds.")
+def prompt_embeds(rig: Rig) -> None:
+    probe = rig.target_with("prompt_embeds")
+    *others, text = probe.texts(min(2, probe.max_texts))
+    text = probe.with_embeds(text)
+    edges = [0, 13, 14, 15, 16, 21, 34, *range(probe.length // 2 - 1, probe.length // 2 + 3)]
+    edges = sorted({*edges, *range(34, edges[-1], 13)})  # the last windows have none, and must not see stale ones
+    for start, end in pairwise(edges):
+        spans = [each[start:end] for each in (*others, text)]
+        probe.expect(*spans, fault="a prompt with embeddings differs from transformers' inputs_embeds")
 
 
 @check(fix="Sum in one order whatever the window's shape, or do not claim Capabilities.batch_invariant.")
