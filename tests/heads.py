@@ -16,6 +16,11 @@ from tests import tiny
 
 LAYOUTS = {"authors": "LlamaForCausalLM", "specforge": "LlamaForCausalLMEagle3", "speculators": "Eagle3DraftModel"}
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_RENAMED = {
+    ("eagle3", "authors"): {"layers.0.": "midlayer."},
+    ("eagle3", "specforge"): {"layers.0.": "midlayer."},
+    ("eagle", "speculators"): {"layers.0.": "transformer.", "fc.": "fusion_fc."},
+}
 _SHAPE = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
 
@@ -79,9 +84,10 @@ class ReferenceHead:
             outer = ("draft_vocab_size", "target_hidden_size", "eagle_aux_hidden_state_layer_ids", *FLAGS)
             config = {key: config.pop(key) for key in outer if key in config} | {"transformer_layer_config": config}
             config["speculators_model_type"] = self.method
-        elif self.method == "eagle3":
-            weights = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in weights.items()}
-        (folder / "config.json").write_text(json.dumps({"architectures": [LAYOUTS[self.layout]]} | config))
+        for old, new in _RENAMED.get((self.method, self.layout), {}).items():
+            weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
+        architecture = LAYOUTS[self.layout].replace("Eagle3", self.method.title())
+        (folder / "config.json").write_text(json.dumps({"architectures": [architecture]} | config))
         if self.layout == "authors":
             torch.save(weights, folder / "pytorch_model.bin")
         else:
@@ -140,7 +146,8 @@ class ReferenceHead:
     def _project(self, hidden):
         if self.method == "eagle3" and not self.config.get("norm_output"):
             hidden = self._norm(hidden, "norm")
-        own = linear(hidden, self.weights.get("lm_head.weight", self.target.lm_head.weight))
+        borrowed = self.target.lm_head.weight[self.weights.get("t2d", slice(None))]
+        own = linear(hidden, self.weights.get("lm_head.weight", borrowed))
         logits = torch.full((len(own), self.target.config.vocab_size), -torch.inf)
         logits[:, torch.arange(own.shape[1]) + self.weights.get("d2t", 0)] = own
         return logits

@@ -18,7 +18,7 @@ from hwspec.models.spec import ModelSpec, read_json
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a dummy matrix are equal
 
 
@@ -59,6 +59,9 @@ class Checkpoint:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: shape for name, (shape, _) in self._headers.items()}
 
+    def dtype(self, name: str) -> str:
+        return self._headers[name][1]
+
     def has_own_head(self) -> bool:
         """Whether an output head is stored that differs from the embedding, whatever the config says of tying."""
         head, embedding = "lm_head.weight", "model.embed_tokens.weight"
@@ -79,8 +82,8 @@ class Checkpoint:
                 raise InvalidInputError(
                     f"{name} in {self._files[name]} has shape {shape}; config.json implies {expected}"
                 )
-            if dtype not in _FLOATS:
-                raise InvalidInputError(f"{name} in {self._files[name]} is {dtype}; only {', '.join(_FLOATS)} load")
+            if dtype not in FLOATS:
+                raise InvalidInputError(f"{name} in {self._files[name]} is {dtype}; only {', '.join(FLOATS)} load")
 
     def read(self, name: str, *part: slice) -> Tensor:
         # A mapped file counts as resident memory for as long as it is open, so each tensor gets its own mapping.
@@ -98,7 +101,7 @@ class DummyCheckpoint:
 
     def read(self, name: str, *part: slice) -> Tensor:
         shape = self._shapes[name]
-        if name.endswith("norm.weight"):
+        if "norm." in name:
             return torch.ones(shape, dtype=self._dtype)
         count = torch.Size(shape).numel()
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -111,6 +114,8 @@ class DummyCheckpoint:
 def _open(path: Path) -> Iterator[Any]:
     if not path.is_file():
         hint = "; only safetensors weights load" if path.name == _SINGLE else f", which {_INDEX} lists"
+        if path.name == _SINGLE and path.with_name("pytorch_model.bin").exists():
+            hint += ", except for an EAGLE head (method='eagle' in speculative_config)"
         raise InvalidInputError(f"missing weights file {path}{hint}")
     try:
         with safe_open(path, framework="pt") as file:

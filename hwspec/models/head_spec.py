@@ -20,7 +20,7 @@ def default_state_layers(num_layers: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class HeadSpec(ModelSpec):
-    """A head as fitted to its target, whose vocabulary and context it takes."""
+    """A head as fitted to its target, whose vocabulary, context and dtype it takes."""
 
     method: str  # one of HEAD_METHODS
     state_layers: tuple[int, ...]  # the target layers whose inputs it reads; none if it reads the final state
@@ -32,7 +32,8 @@ class HeadSpec(ModelSpec):
     norm_before_residual: bool
     norm_output: bool  # whether the state handed to the next level has been through the final norm
     kv_sharing_mapping: tuple[tuple[int, int], ...]  # (own layer, target layer), if it was trained so
-    lender: Source = field(compare=False)  # the target's checkpoint, for an embedding or output head that this lacks
+    # The target's checkpoint, for an embedding or output head that this lacks. None if its weights are made up.
+    lender: Source | None = field(compare=False)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         hidden, shapes = self.hidden_size, super().tensor_shapes()

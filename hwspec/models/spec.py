@@ -132,6 +132,8 @@ def _complete(raw: dict[str, Any]) -> Any:
 
     name = (raw.get("architectures") or [raw.get("model_type")])[0]
     family = ARCHITECTURES.get(name, name)
+    if "eagle" in str(name).lower() or raw.get("draft_vocab_size"):
+        raise InvalidInputError("this is an EAGLE head; give it as the model of speculative_config, beside its target")
     if family not in ARCHITECTURES.values():
         raise InvalidInputError(f"architecture {name!r} is not supported; supported: {', '.join(ARCHITECTURES)}")
     if raw.get("quantization_config"):
