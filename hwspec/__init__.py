@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hwspec.async_llm import AsyncLLM
     from hwspec.config import WorkerConfig
     from hwspec.engine.outputs import CompletionOutput, RequestOutput
     from hwspec.errors import EngineDeadError, InvalidInputError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BaseExecutor",
     "CompletionOutput",
     "EngineDeadError",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and `hwspec --help` does not need it.
 _MODULES = {
     "LLM": "llm",
+    "AsyncLLM": "async_llm",
     "BaseExecutor": "executor.base",
     "CompletionOutput": "engine.outputs",
     "EngineDeadError": "errors",

@@ -16,11 +16,13 @@ from hwspec.cli.bench import bench
 from hwspec.cli.chat import chat
 from hwspec.cli.generate import generate
 from hwspec.cli.plan import plan
+from hwspec.cli.serve import serve
 from hwspec.errors import EngineDeadError, InvalidInputError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 app.command()(bench)
 app.command()(plan)
 app.command()(backends)

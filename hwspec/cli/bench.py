@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
-from hwspec.bench.prompt_files import read_prompts
+from hwspec.bench.prompt_files import Prompt, read_prompts
 from hwspec.cli import terminal
-from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
+from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
 from hwspec.cli.session import load
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
 
 MAX_PROMPTS = 100_000
+MAX_CONCURRENCY = 4096
+MAX_SENT = 10**8
+REQUESTS_PER_CLIENT = 4  # by default, so that the start and the end are a small part of a run
 
 
 @with_option_flags(
@@ -54,10 +59,14 @@ def bench(
     separate_plain: Annotated[
         bool, typer.Option("--separate-plain", help="Load the model again, with no speculation, for the plain runs.")
     ] = False,
+    url: Annotated[str | None, typer.Option(help="Measure the OpenAI-compatible server at this address.")] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=MAX_CONCURRENCY, help="With --url: requests open at once. Default: 1.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="With --url: the server's key. Default: HWSPEC_API_KEY.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Measure plain against speculative decoding in one run."""
-    model = settings.choose_model(model_argument)
+    """Measure plain against speculative decoding in one run, or with --url, a server."""
     if input_len and (file or chat):
         raise InvalidInputError("--input-len makes its own prompts, so it goes with neither --prompts nor --chat")
     if num_prompts and num_prompts < batch_size:
@@ -65,6 +74,31 @@ def bench(
     sampling_options: dict[str, Any] = {"ignore_eos": bool(input_len), **settings.sampling_options}
     params = SamplingParams(**sampling_options)
     texts = read_prompts(file) if file else BUILTIN_PROMPTS
+    if url is not None:
+        local = {
+            "batch_size": batch_size > 1,
+            "compare_length": compare_length,
+            "compare_overlap": compare_overlap,
+            "separate_plain": separate_plain,
+        }
+        if misplaced := [*settings.llm_options, *(name for name in local if local[name])]:
+            hint = "use --concurrency" if misplaced[0] == "batch_size" else "the server has its own settings"
+            raise InvalidInputError(f"--{misplaced[0].replace('_', '-')} does not go with --url; {hint}")
+        served = settings.choose_model(model_argument) if model_argument or settings.model else None
+        clients = concurrency or 1
+        count = num_prompts or max(len(texts), REQUESTS_PER_CLIENT * clients)
+        if count < clients:
+            raise InvalidInputError(f"--num-prompts {count} cannot keep --concurrency {clients} requests open")
+        if count * rounds * (input_len or 1) > MAX_SENT:
+            raise InvalidInputError(f"--num-prompts times --rounds times --input-len may be at most {MAX_SENT:,}")
+        workload = input_len or list(islice(cycle(texts), count))
+        # Only some servers know ignore_eos.
+        sampling = {name: value for name, value in sampling_options.items() if name != "ignore_eos" or value}
+        _bench_server(url, api_key, served, workload, count * rounds, sampling, clients, chat, as_json)
+        return
+    if concurrency or api_key:
+        raise InvalidInputError(f"{'--concurrency' if concurrency else '--api-key'} needs --url")
+    model = settings.choose_model(model_argument)
     count = num_prompts or -(-len(texts) // batch_size) * batch_size
 
     from hwspec.bench.run import run_benchmark
@@ -95,3 +129,36 @@ def bench(
         terminal.write(json.dumps(asdict(report), indent=2) + "\n")
     else:
         print_report(report)
+
+
+def _bench_server(
+    url: str,
+    api_key: str | None,
+    model: str | None,
+    workload: int | Sequence[Prompt],  # the length of random prompts, or the prompts
+    count: int,
+    sampling: Mapping[str, Any],
+    concurrency: int,
+    chat: bool | None,
+    as_json: bool,
+) -> None:
+    from hwspec.bench.client import Endpoint
+    from hwspec.bench.serving import benchmark_server, random_token_ids
+    from hwspec.cli.serving_table import print_serving_report
+
+    endpoint = Endpoint(url, api_key_or_variable(api_key))
+    prompts: Sequence[Prompt | list[int]]
+    if isinstance(workload, int):
+        prompts = random_token_ids(count, workload, sampling["seed"])
+    else:
+        prompts = list(islice(cycle(workload), count))
+    report = benchmark_server(endpoint, model, prompts, sampling, concurrency=concurrency, chat=chat)
+    if as_json:
+        terminal.write(json.dumps(asdict(report), indent=2) + "\n")
+    else:
+        print_serving_report(report)
+    if report.num_failed:
+        terminal.complain(
+            f"{report.num_failed} of {report.num_requests} requests failed; the first: {report.first_error}"
+        )
+        raise typer.Exit(1)

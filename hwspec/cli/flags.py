@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
@@ -162,6 +163,19 @@ def _settings(options: dict[str, Any]) -> Settings:
                 raise InvalidInputError(f"{_spelling(name)} and {key!r} in --speculative-config disagree; give one")
     sampling = {name: options.pop(name) for name in SamplingParams.names() if name in options}
     return Settings(model, options, sampling)
+
+
+def api_key_or_variable(flag: str | None) -> str | None:
+    """An empty key is refused, since it is likely an unset variable, and would leave a server open."""
+    key = os.environ.get("HWSPEC_API_KEY") if flag is None else flag
+    if key is None:
+        return None
+    key = key.strip()  # a secret read from a file often ends with a line feed
+    if not (key and key.isascii() and key.isprintable()):
+        raise InvalidInputError(
+            f"{'HWSPEC_API_KEY' if flag is None else '--api-key'} must be printable ASCII, not empty"
+        )
+    return key
 
 
 def json_object(name: str, text: str) -> dict[str, Any]:

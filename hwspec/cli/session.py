@@ -12,7 +12,8 @@ from hwspec.cli import terminal
 
 if TYPE_CHECKING:
     from hwspec.engine.outputs import Delta, Stats
-    from hwspec.llm import LLM, Conversation
+    from hwspec.frontend import Conversation, Frontend
+    from hwspec.llm import LLM
     from hwspec.sampling.params import SamplingParams
 
 NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try --dtype float32"
@@ -21,6 +22,11 @@ NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try
 def load(model: str, options: Mapping[str, Any]) -> LLM:
     """Load a model and say where it runs."""
     llm = hwspec.LLM(model, **options)
+    announce(model, llm)
+    return llm
+
+
+def announce(model: str, llm: Frontend) -> None:
     info = llm.describe()
     line = f"{model} ({info.config.quantization or info.dtype}) on {info.device}"
     if info.tensor_parallel_size > 1:
@@ -28,7 +34,6 @@ def load(model: str, options: Mapping[str, Any]) -> LLM:
     if speculation := info.speculation:
         line += f", drafting with {speculation.draft.config.model if speculation.draft else speculation.method}"
     terminal.note(line)
-    return llm
 
 
 class StreamedAnswer:

@@ -57,7 +57,7 @@ class Engine:
         self._choices: dict[int, Choice] = {}  # by sequence id
         self._sequence_ids = itertools.count()
         self._seeds = random.Random(config.seed)
-        self._num_drafts = self._num_draft_tokens = 0
+        self._num_drafts = self._num_draft_tokens = self._num_admitted_tokens = 0
         self._accepted_per_pos = [0] * (info.speculation.max_depth if info.speculation else 0)
         self._busy_seconds = 0.0
         self._in_flight: deque[_InFlight] = deque()
@@ -104,15 +104,26 @@ class Engine:
         """Submit the next step and collect the oldest. With overlap, one stays in flight between calls."""
         started = time.perf_counter()
         if scheduled := self._scheduler.schedule():
+            for admit in scheduled[0].admit:
+                request = self._choices[admit.sequence_id].request
+                request.scheduled_time = request.scheduled_time or started
+                self._num_admitted_tokens += len(admit.token_ids)
             self.executor.submit(scheduled[0])
             self._in_flight.append(_InFlight(*scheduled, started))
         if not scheduled or len(self._in_flight) == self._most_in_flight:
             self._collect()
 
+    def check_health(self) -> None:
+        self.executor.check_health()
+
     def stats(self) -> Stats:
-        scheduler = self._scheduler
-        while scheduler.leaving:  # so that a request which has ended holds no block
+        while self._scheduler.leaving:  # so that a request which has ended holds no block
             self._collect()
+        return self.snapshot()
+
+    def snapshot(self) -> Stats:
+        """Only reads numbers, so any thread may call it. They may be from different moments of a step."""
+        scheduler = self._scheduler
         return Stats(
             num_drafts=self._num_drafts,
             num_draft_tokens=self._num_draft_tokens,
@@ -124,6 +135,9 @@ class Engine:
             peak_used_blocks=scheduler.pool.peak_used,
             num_total_blocks=scheduler.pool.num_total,
             num_free_blocks=scheduler.pool.num_free,
+            num_prefix_query_tokens=self._num_admitted_tokens,
+            num_running=scheduler.num_running,
+            num_waiting=scheduler.num_waiting,
         )
 
     def vary(self, depth: int | None = None, overlap: bool | None = None) -> None:
@@ -151,6 +165,7 @@ class Engine:
         num_accepted = max(len(result.token_ids) - 1, 0)
         self._count_draft(request, result.num_drafted, num_accepted)
         delta = choice.extend(result)
+        request.num_kept_tokens += min(num_accepted, len(delta.token_ids))
         self._scheduler.advance(sequence, num_accepted, result.num_draft_computed)
         if not result.token_ids:
             return

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from hwspec.engine.core import Engine
+from hwspec.engine.outputs import Stats
 from hwspec.engine.request import Request
 from hwspec.errors import EngineDeadError
 
@@ -27,7 +28,7 @@ class _Command:
 class EngineLoop:
     """Steps an engine on its own thread while it has requests, and runs callers' commands in order between steps.
 
-    No caller ever runs engine code, so calls may come from any thread and Ctrl-C cannot land in the middle of a step.
+    No caller ever changes the engine, so calls may come from any thread and Ctrl-C cannot land in the middle of a step.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -57,13 +58,26 @@ class EngineLoop:
         for request in requests:
             self._commands.put(_Command(lambda request=request: self._engine.abort(request)))  # type: ignore[misc]
 
+    def ask(self, function: Callable[[Engine], T], answer: Callable[[T | Exception], None]) -> None:
+        """Run a function of the engine once every earlier command has run. `answer` must neither block nor raise."""
+        self._send(_Command(lambda: answer(function(self._engine)), answer))
+
     def call(self, function: Callable[[Engine], T]) -> T:
-        """Run a function of the engine once every earlier command has run, and wait for its result."""
+        """Ask, and wait for the answer."""
         answer: SimpleQueue[T | Exception] = SimpleQueue()
-        self._send(_Command(lambda: answer.put(function(self._engine)), answer.put))
+        self.ask(function, answer.put)
         if isinstance(result := answer.get(), Exception):
             raise result
         return result
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether steps are running, so that a command may have to wait for one."""
+        return self._engine.is_busy
+
+    def snapshot(self) -> Stats:
+        """The engine's counts at once, even in the middle of a step."""
+        return self._engine.snapshot()
 
     def check_alive(self) -> None:
         if os.getpid() != self._pid:

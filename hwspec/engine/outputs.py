@@ -40,6 +40,7 @@ class Delta:
     logprobs: list[Logprobs] | None
     finish_reason: str | None
     stop_reason: int | str | None
+    prompt_logprobs: list[Logprobs | None] | None = None  # if asked for, in the first delta of choice 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class RequestMetrics:
     num_drafts: int
     num_draft_tokens: int
     num_accepted_tokens: int
+    num_kept_tokens: int = 0  # the accepted tokens that are in the output, and not past its end
+    scheduled_time: float = 0.0  # when it left the queue
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,9 @@ class Stats:
     peak_used_blocks: int
     num_total_blocks: int
     num_free_blocks: int  # cached blocks that no request holds count as free
+    num_prefix_query_tokens: int = 0  # of the sequences that were started or resumed: what hits are a share of
+    num_running: int = 0  # sequences, of which a request has `n`
+    num_waiting: int = 0
 
     @property
     def acceptance_rate(self) -> float:

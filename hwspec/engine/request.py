@@ -31,14 +31,25 @@ class Request:
     choices: list[Choice] = field(default_factory=list)
     num_unfinished: int = 0
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    scheduled_time: float | None = None
     first_token_time: float | None = None
     num_drafts: int = 0
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
+    num_kept_tokens: int = 0
 
     def output(self) -> RequestOutput:
         now = time.perf_counter()
-        counts = self.num_drafts, self.num_draft_tokens, self.num_accepted_tokens
+        metrics = RequestMetrics(
+            arrival_time=self.arrival_time,
+            scheduled_time=self.scheduled_time or now,
+            first_token_time=self.first_token_time or now,
+            finished_time=now,
+            num_drafts=self.num_drafts,
+            num_draft_tokens=self.num_draft_tokens,
+            num_accepted_tokens=self.num_accepted_tokens,
+            num_kept_tokens=self.num_kept_tokens,
+        )
         return RequestOutput(
             request_id=self.id,
             prompt=self.prompt.text,
@@ -46,7 +57,7 @@ class Request:
             prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
             outputs=[choice.output() for choice in self.choices],
             finished=True,
-            metrics=RequestMetrics(self.arrival_time, self.first_token_time or now, now, *counts),
+            metrics=metrics,
         )
 
 
@@ -86,7 +97,9 @@ class Choice:
                 break
         logprobs = None if sequence.params.logprobs is None else self._logprobs[start:]
         text, token_ids = "".join(self._pieces[start:]), sequence.token_ids[num_tokens:]
-        return Delta(self.index, text, token_ids, logprobs, self.finish_reason, self._stop_reason)
+        brings_prompt = self.index == start == 0 and sequence.params.prompt_logprobs is not None
+        prompt_logprobs = self.request.prompt_logprobs if brings_prompt else None
+        return Delta(self.index, text, token_ids, logprobs, self.finish_reason, self._stop_reason, prompt_logprobs)
 
     def output(self) -> CompletionOutput:
         token_ids = self.sequence.token_ids[self.sequence.num_prompt_tokens :]

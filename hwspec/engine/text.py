@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _INCOMPLETE = "\ufffd"  # what a tokenizer decodes part of a character to
 _CHARACTER_TOKENS = 4  # a UTF-8 character has at most this many bytes, and so tokens
 _MOST_HELD_TOKENS = 8
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")  # how a SentencePiece vocabulary spells a byte
+# A byte-level vocabulary spells each visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_INVISIBLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_TO_LATIN_1 = dict(enumerate(_INVISIBLE_BYTES, 0x100))
 
 
 class Vocabulary:
@@ -20,12 +25,24 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.name = functools.cache(lambda token: self.decode([token]))  # logprobs name the same tokens over and over
+        self.bytes_of = functools.cache(self._bytes_of)
 
     def decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
 
     def has_text(self, token: int, skip_special: bool) -> bool:
         return token < self._size and not (skip_special and token in self.special)
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        if token >= self._size:
+            return b""
+        if _INCOMPLETE not in (alone := self.name(token)):
+            return self.decode([token, token])[len(alone) :].encode()  # at the start, a leading space may be dropped
+        piece = self._tokenizer.convert_ids_to_tokens(token)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return alone.encode() if _INCOMPLETE in piece else piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
 
 
 class Detokenizer:

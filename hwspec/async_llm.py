@@ -1,0 +1,160 @@
+"""The Python API for asyncio."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, Never, Self, TypeVar
+
+from hwspec.assembly import assemble
+from hwspec.engine.core import Engine
+from hwspec.engine.outputs import Delta, RequestOutput, Stats
+from hwspec.engine.request import Event
+from hwspec.frontend import Checked, Conversation, Frontend, ParamsInput, PromptInput, progress_bar
+from hwspec.sampling.params import SamplingParams
+
+T = TypeVar("T")
+
+
+class AsyncLLM(Frontend):
+    """`LLM` for asyncio, with the same options. Concurrent calls join one batch, and cancelling one aborts it.
+
+    >>> async with AsyncLLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+    ...     async for delta in llm.stream("Once upon a time"):
+    ...         print(delta.text, end="")
+
+    The constructor loads the model before it returns. After that, steps and tokenizing run on other threads.
+    """
+
+    _mailbox: _Mailbox | None = None
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._start(*assemble(model, options))
+
+    async def generate(
+        self,
+        prompts: PromptInput | Iterable[PromptInput],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = False,
+        **unknown: Never,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or many, each a string or {"prompt_token_ids": ids}. Outputs are in input order."""
+        checked = await asyncio.to_thread(self._read_prompts, prompts, sampling_params, unknown)
+        return await self._complete(checked, use_tqdm)
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsInput = None,
+        *,
+        use_tqdm: bool = False,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Never,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
+        template = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
+        checked = await asyncio.to_thread(self._read_chats, messages, sampling_params, unknown, *template)
+        return await self._complete(checked, use_tqdm)
+
+    async def stream(
+        self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """Yield the output for one prompt or conversation as it comes. Closing or dropping the iterator aborts it."""
+        checked = await asyncio.to_thread(self._read_streamed, prompt, sampling_params)
+        async with aclosing(self._run(checked, streams=True)) as events:
+            async for _, event in events:
+                if isinstance(event, Delta):
+                    yield event
+
+    async def stats(self) -> Stats:
+        """Counts since the start, and the cache's use now. Waits for a step in progress."""
+        return await self._call(Engine.stats)
+
+    async def check_health(self) -> None:
+        """Raise `EngineDeadError` unless every rank can take a step. Waits for a step in progress."""
+        await self._call(Engine.check_health)
+
+    async def shutdown(self) -> None:
+        """Release the model. Open and later calls raise `EngineDeadError`. Safe to call twice."""
+        await asyncio.to_thread(self._shutdown)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.shutdown()
+
+    async def _complete(self, checked: Sequence[Checked], use_tqdm: bool) -> list[RequestOutput]:
+        outputs = {}
+        with progress_bar(len(checked), use_tqdm) as bar:
+            async with aclosing(self._run(checked, streams=False)) as events:
+                async for index, output in events:
+                    assert isinstance(output, RequestOutput)
+                    outputs[index] = output
+                    bar.update()
+        return [outputs[index] for index in range(len(checked))]
+
+    async def _run(
+        self, checked: Sequence[Checked], streams: bool
+    ) -> AsyncGenerator[tuple[int, Delta | RequestOutput], None]:
+        """Start the requests together, and yield each event with the index of its prompt. Closing aborts them."""
+        events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        requests = self._requests(checked, self._sender(events), streams)
+        unfinished = len(requests)
+        try:
+            self._loop.add(requests)
+            while unfinished:
+                index, event = await events.get()
+                if isinstance(event, Exception):
+                    raise event
+                unfinished -= isinstance(event, RequestOutput)
+                yield index, event
+        finally:
+            if unfinished:
+                self._loop.abort(requests)
+
+    async def _call(self, function: Callable[[Engine], T]) -> T:
+        answer: asyncio.Queue[T | Exception] = asyncio.Queue()
+        self._loop.ask(function, self._sender(answer))
+        if isinstance(result := await answer.get(), Exception):
+            raise result
+        return result
+
+    def _sender(self, queue: asyncio.Queue[T]) -> Callable[[T], None]:
+        """A function with which the engine's thread can add to a queue of the running event loop."""
+        loop, mailbox = asyncio.get_running_loop(), self._mailbox
+        if mailbox is None or mailbox.loop is not loop:
+            mailbox = self._mailbox = _Mailbox(loop)
+        return partial(mailbox.post, queue)
+
+
+class _Mailbox:
+    """Carries items from the engine's thread to an event loop, with one wake-up for all that a step brings.
+
+    A wake-up for each would hand the interpreter's lock back and forth once for every request in the batch.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._items: deque[tuple[asyncio.Queue[Any], Any]] = deque()
+        self._is_due = False
+
+    def post(self, queue: asyncio.Queue[T], item: T) -> None:
+        self._items.append((queue, item))
+        if not self._is_due:
+            self._is_due = True
+            with suppress(RuntimeError):  # the event loop has closed, and nobody is left to tell
+                self.loop.call_soon_threadsafe(self._deliver)
+
+    def _deliver(self) -> None:
+        self._is_due = False  # first, so that an item that comes from now on is either seen below or wakes the loop
+        while self._items:
+            queue, item = self._items.popleft()
+            queue.put_nowait(item)

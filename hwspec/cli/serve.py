@@ -1,0 +1,84 @@
+"""`hwspec serve`."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import hwspec
+from hwspec.bench.prompt_files import read_text
+from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
+from hwspec.cli.session import announce
+from hwspec.errors import InvalidInputError
+from hwspec.sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from hwspec.async_llm import AsyncLLM
+
+
+@with_option_flags(without=set(SamplingParams.names()) - {"seed"})
+def serve(
+    settings: Settings,
+    model_argument: ModelArgument = None,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The model's name in the API. Repeat for several. Default: MODEL.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="Require this bearer token. Default: HWSPEC_API_KEY.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template, in place of the model's.")
+    ] = None,
+    max_queued: Annotated[
+        int, typer.Option(min=0, help="Choices that may wait, beyond --max-num-seqs. More get a 429.")
+    ] = 1024,
+    shutdown_timeout: Annotated[
+        int, typer.Option(min=0, max=86400, help="Seconds that open requests may run on after SIGTERM or Ctrl-C.")
+    ] = 30,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    model, api_key = settings.choose_model(model_argument), api_key_or_variable(api_key)
+    template = _read_template(chat_template) if chat_template else None
+
+    def load() -> AsyncLLM:
+        llm = hwspec.AsyncLLM(model, **settings.llm_options, **settings.sampling_options)  # the latter has the seed
+        announce(model, llm)
+        return llm
+
+    with _listen(host, port) as listener:
+        from hwspec.server.run import run_server
+
+        run_server(
+            listener,
+            load,
+            names=served_model_name or [model],
+            api_key=api_key,
+            chat_template=template,
+            max_queued=max_queued,
+            shutdown_timeout=shutdown_timeout,
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host:  # as from an unset variable, and it would mean every interface
+        raise InvalidInputError("--host is empty; give an address, such as 127.0.0.1")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+        raise InvalidInputError(f"cannot listen there: {error}; choose another --port or --host") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits for more
+    return listener
+
+
+def _read_template(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            template = read_text(file, str(path))
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    if not template.strip():
+        raise InvalidInputError(f"{path} is empty")
+    return template

@@ -1,0 +1,43 @@
+"""Failures in the shape that OpenAI's clients read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from hwspec.errors import EngineDeadError, InvalidInputError
+
+MAX_MESSAGE_CHARS = 2000  # a message may quote the request
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    """Ends one request. It is no `ValueError`, so that it passes through pydantic's validators as it is."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+    @staticmethod
+    def of(error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InvalidInputError):
+            return ApiError(400, str(error))
+        if isinstance(error, EngineDeadError):
+            return ApiError(503, str(error), code="engine_dead")
+        return ApiError(500, "the server failed on this request; its log has the cause")
+
+    def body(self) -> bytes:
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        error = {"message": self.message[:MAX_MESSAGE_CHARS], "type": kind, "param": self.param, "code": self.code}
+        return json.dumps({"error": error}).encode()
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, self.headers, "application/json")
