@@ -11,7 +11,7 @@ import numpy as np
 EXACT_SIZES = 16  # kernels work in tiles, so up to here one token more can cost nothing, or a second tile
 SIZES_PER_DOUBLING = 5
 SAMPLES = 5
-LIFETIME = 400  # measurements; an older one is dropped, so that an unlucky one cannot rule a size out for good
+LIFETIME = 2000  # measurements; an older one is dropped, so that an unlucky one cannot rule a size out for good
 # By the number of measurements of a size: the share of its cost that is waived, so that it gets tried.
 BENEFIT_OF_DOUBT = np.array([0.20, 0.10, 0.05, 0.0, 0.0, 0.0])
 

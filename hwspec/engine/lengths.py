@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence as List
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ PROBE_SHARE = 0.008  # of plain steps' time, spent on finding out whether drafti
 MARGIN = 0.04  # the best of many noisy estimates flatters, so a plan must beat plain decoding by this share
 LOOKUP_MARGIN = 0.2  # the same for a lookup, in tokens
 WEAK_SHARE = 0.4  # a level that gains less than this share of the best request's deepest is not drafted
+SURE = 0.7  # the most tokens that a level past the plan can be expected to yield
 HORIZON = 256  # the most further tokens of a request that are counted on to repay a catch-up
 FIRST_GUESS, FIRST_LOOKUP_GUESS, GUESS_WEIGHT = 0.7, 0.8, 2  # acceptance before any is seen
 PEER_WEIGHT = 6  # in tokens: how far the engine's acceptance counts in a request's own
@@ -77,6 +79,7 @@ class AutoLength:
     def __init__(self, speculation: SpeculationInfo) -> None:
         self._has_model, self._topk = speculation.draft is not None, speculation.topk
         self._catches_up = self._has_model and not speculation.has_head
+        self._stops_early = speculation.looks_up  # both need a chain, and slot state on the host
         self._depth = MAX_MODEL_DEPTH if self._has_model else speculation.max_depth
         # A low guess gets a wider pass tried. For a catch-up, which cannot be tried in part, the guess is high.
         self._target, self._draft = CostCurve(growth=0.5), CostCurve(growth=1)
@@ -88,21 +91,33 @@ class AutoLength:
         if not self._target:
             return Lengths({})
         # Whether drafting pays is judged on what is known. Only how deep to draft leaves room for trying things.
-        saving = self._saving(self._best(self._chances(reaches), list(reaches.values()), batch_size), batch_size)
-        paying = {sequence: reach for sequence, reach in reaches.items() if self._repays(sequence, saving)}
-        plan = self._best(self._chances(paying), list(paying.values()), batch_size, hopeful=True)
+        chances, limits = self._chances(reaches), np.array(list(reaches.values()), dtype=int)
+        plan, paying = self._best(chances, limits, batch_size), {}
+        if (saving := self._saving(plan, batch_size)) > 0:
+            repays = np.array([self._repays(sequence, saving) for sequence in reaches])
+            paying = dict(compress(reaches.items(), repays))
+            plan = self._best(chances[repays], limits[repays], batch_size, hopeful=not self._stops_early)
+        else:
+            plan = self._best(chances[:0], limits[:0], batch_size)
         depths = dict(zip(paying, plan.depths.tolist(), strict=True))
         lookups = self._choose_lookups(lookup_reaches, depths, plan, batch_size) if lookup_reaches else {}
         if not plan.depths.any():
             return Lengths(self._probe(reaches, batch_size), lookups)
-        return Lengths(depths, lookups, self._break_even(plan, batch_size))
+        if not self._stops_early:
+            return Lengths(depths, lookups)
+        extra, stop_below = self._open_ended(plan, batch_size)
+        deepest = plan.depths.max()
+        depths |= {
+            sequence: min(depth + extra, paying[sequence]) for sequence, depth in depths.items() if depth == deepest
+        }
+        return Lengths(depths, lookups, stop_below)
 
     def wants_prompt(self, sequence: Sequence, batch_size: int) -> bool:
         if not self._draft:
             return True
         chances = np.full(batch_size, self._drafts.chance(FIRST_GUESS, GUESS_WEIGHT))
         return self._repays(
-            sequence, self._saving(self._best(chances, [self._depth] * batch_size, batch_size), batch_size)
+            sequence, self._saving(self._best(chances, np.full(batch_size, self._depth), batch_size), batch_size)
         )
 
     def observe(self, sequences: List[Sequence], work: List[Work], result: StepResult, waited: float | None) -> None:
@@ -135,13 +150,13 @@ class AutoLength:
     def _passes(self, depth: int) -> int:
         return depth if self._has_model else 1
 
-    def _best(self, chances: np.ndarray, reaches: list[int], batch_size: int, hopeful: bool = False) -> _Plan:
+    def _best(self, chances: np.ndarray, reaches: np.ndarray, batch_size: int, hopeful: bool = False) -> _Plan:
         """The fastest plan for requests with these chances. Its first candidate is to draft nothing."""
         plain = _Plan(np.zeros(len(chances), int), batch_size, self._step_seconds(batch_size), 0.0)
         if not len(chances):
             return plain
-        levels = np.arange(1, min(self._depth, max(reaches)) + 1)
-        gains = chances[:, None] ** levels * (levels <= np.array(reaches)[:, None])  # [requests, levels]
+        levels = np.arange(1, min(self._depth, reaches.max()) + 1)
+        gains = chances[:, None] ** levels * (levels <= reaches[:, None])  # [requests, levels]
         # [plans, requests, levels]. Plan d goes d + 1 deep, and leaves out what gains far less than that level can.
         bought = (levels <= levels[:, None, None]) & (gains > WEAK_SHARE * gains.max(axis=0)[:, None, None])
         depths = bought.sum(axis=2)
@@ -157,16 +172,21 @@ class AutoLength:
             return plain
         return _Plan(depths[best], tokens[best], seconds[best], draft_seconds[best])
 
-    def _break_even(self, plan: _Plan, batch_size: int) -> float:
-        """How sure a chain must be for its next level to yield tokens at the plan's own rate."""
-        levels, drafting = int(plan.depths.sum()), int(np.count_nonzero(plan.depths))
-        if levels == drafting or self._topk > 1:
-            return 0.0
-        scoring = (self._step_seconds(batch_size + levels) - self._step_seconds(batch_size + drafting)) / (
-            levels - drafting
+    def _open_ended(self, plan: _Plan, batch_size: int) -> tuple[int, float]:
+        """For chains that end when unsure: the levels that they may add to the plan, and how sure they must be.
+
+        A level's price is the tokens that the plan would yield in its time.
+        """
+        depth, rate = int(plan.depths.max()), plan.tokens / plan.seconds
+        chains = np.count_nonzero(plan.depths == depth)
+        sizes = batch_size + plan.depths.sum() + chains * np.arange(1 - depth, self._depth - depth + 1)
+        prices, hoped = (  # of level 2 and on
+            rate * (np.diff(self._target(sizes, hopeful)) + plan.draft_seconds / depth) / chains
+            for hopeful in (False, True)
         )
-        seconds = scoring + plan.draft_seconds / levels
-        return float(seconds * plan.tokens / plan.seconds / self._drafts.chance(FIRST_GUESS, GUESS_WEIGHT))
+        extra = int(np.cumprod(hoped[depth - 1 :] < SURE).sum())
+        used = prices[: depth - 1 + extra]
+        return extra, float(used.mean() / self._drafts.chance(FIRST_GUESS, GUESS_WEIGHT)) if len(used) else 0.0
 
     def _step_seconds(self, tokens: int) -> float:
         return self._overhead + float(self._target(tokens))
@@ -200,11 +220,15 @@ class AutoLength:
         self, reaches: dict[Sequence, int], depths: dict[Sequence, int], plan: _Plan, batch_size: int
     ) -> dict[Sequence, int]:
         """For each request, the lookup that would best replace its part of the plan, if any would beat it."""
-        usual = self._lookups.chance(FIRST_LOOKUP_GUESS, GUESS_WEIGHT)
-        chances = np.array([sequence.lookups.chance(usual, PEER_WEIGHT) for sequence in reaches])[:, None]
+        # Where a draft model is nearly always right, the text is likely being copied.
+        drafted = self._chances(reaches)
+        usual = np.maximum(self._lookups.chance(FIRST_LOOKUP_GUESS, GUESS_WEIGHT), drafted)
+        chances = np.array([s.lookups.chance(guess, PEER_WEIGHT) for s, guess in zip(reaches, usual, strict=True)])[
+            :, None
+        ]
         own = np.array([depths.get(sequence, 0) for sequence in reaches])[:, None]
         lengths = np.arange(1, max(reaches.values()) + 1)
-        given_up = (self._chances(reaches)[:, None] ** lengths * (lengths <= own)).sum(axis=1, keepdims=True)
+        given_up = (drafted[:, None] ** lengths * (lengths <= own)).sum(axis=1, keepdims=True)
         tokens = plan.tokens - given_up + (chances**lengths).cumsum(axis=1)
         tokens *= lengths <= np.array(list(reaches.values()))[:, None]
         nodes = int(plan.depths.sum())
