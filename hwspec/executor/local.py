@@ -14,8 +14,6 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 
-_IN_USE = "_serves_an_executor"
-
 
 class LocalExecutor(BaseExecutor):
     """Starts `worker` in this process and owns it.
@@ -28,12 +26,12 @@ class LocalExecutor(BaseExecutor):
     def __init__(self, worker: BaseWorker) -> None:
         if not isinstance(worker, BaseWorker):
             raise refusal("worker", "a BaseWorker", worker)
-        if any(vars(part).get(_IN_USE) for part in worker.workers):
+        if any(part.has_executor for part in worker.workers):
             raise InvalidInputError(
                 "this worker already serves another executor, and has only one cache; make a new one"
             )
         for part in worker.workers:
-            vars(part)[_IN_USE] = True
+            part.has_executor = True
         self._worker, self._owns_worker = worker, True
         self._cause_of_death: str | None = None
         try:
@@ -73,7 +71,7 @@ class LocalExecutor(BaseExecutor):
         if self._owns_worker:  # a second call must leave the worker to whoever has it by then
             self._owns_worker = False
             for part in self._worker.workers:
-                vars(part)[_IN_USE] = False
+                part.has_executor = False
             self._worker.shutdown()
 
     @contextmanager

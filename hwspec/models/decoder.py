@@ -45,11 +45,9 @@ class Loader:
         return self.spec.tensor_shapes()
 
     def matrix(self, *names: str) -> Any:
-        def joined(suffix: str) -> Tensor:
-            parts = [self.read(name + suffix) for name in names]
-            return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-        return self.ops.matrix(joined(".weight"), joined(".bias") if f"{names[0]}.bias" in self._shapes else None)
+        biases = [self.read(f"{name}.bias") for name in names if f"{name}.bias" in self._shapes]
+        weights = [self.read(f"{name}.weight") for name in names]
+        return self.ops.joined_matrix(weights, torch.cat(biases) if biases else None)
 
     def norm(self, name: str) -> Norm:
         return Norm(self.ops.vector(self.read(f"{name}.weight")), self.spec.norm_eps)

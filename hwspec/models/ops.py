@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -53,6 +53,10 @@ class Ops:
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Any:
         """Take a host [outputs, inputs] weight of any float dtype into the form that `linear` and `embed` use."""
         return self.vector(weight), None if bias is None else self.vector(bias)
+
+    def joined_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Any:
+        """`matrix` of these weights, one below the other. A backend that repacks weights can skip the joined copy."""
+        return self.matrix(parts[0] if len(parts) == 1 else torch.cat(tuple(parts)), bias)
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """The memory that `matrix` takes for a weight of this shape."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
-from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig
+from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.group import Group
 from hwspec.options import refusal, refuse_unknown
@@ -94,6 +94,10 @@ class SpecDecodeWorker(BaseWorker):
     def _head(self) -> Alignment | None:
         """Reading this fits a head and its target to each other, so it comes before any use of the draft's spec."""
         return attach_head(self._draft, self._target, self._config)
+
+    def read_configs(self) -> list[WorkerConfig]:
+        _ = self._head
+        return [config for worker in self.workers for config in worker.read_configs()]
 
     def init_device(self, group: Group | None = None) -> None:
         group = group or Group()

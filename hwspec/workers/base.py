@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from hwspec.config import WorkerConfig
 from hwspec.models.group import Group
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult
@@ -17,10 +18,17 @@ class BaseWorker(ABC):
     cheap and picklable until `init_device`. To write a backend, subclass `ModelWorker` instead.
     """
 
+    ray_resource = "CPU"  # what one rank asks of a cluster: "CPU", "GPU" or a custom resource
+    has_executor = False  # set by the executor that starts it in this process, since it has only one cache
+
     @property
     def workers(self) -> Sequence[BaseWorker]:
         """The workers that hold models: this one, or those that it wraps, the target first."""
         return [self]
+
+    def read_configs(self) -> Sequence[WorkerConfig]:
+        """Read each model's config, which pins a Hub model's commit for every copy of this worker. Needs no device."""
+        return []
 
     @abstractmethod
     def init_device(self, group: Group | None = None) -> None:

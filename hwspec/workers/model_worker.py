@@ -49,7 +49,6 @@ class ModelWorker(BaseWorker):
 
     capabilities = Capabilities()
     device_option_names: ClassVar[tuple[str, ...]] = ()  # the keys that `device_options` may have
-    ray_resource = "CPU"  # what one rank asks of a cluster: "CPU", "GPU" or a custom resource
     quantizations: ClassVar[tuple[str, ...]] = ()  # the values that `quantization` may have
     default_block_size = 16
     default_max_num_seqs = 64
@@ -119,6 +118,10 @@ class ModelWorker(BaseWorker):
     @cached_property
     def spec(self) -> ModelSpec:
         return read_spec(self.source.fetch("config.json", "generation_config.json"))
+
+    def read_configs(self) -> Sequence[WorkerConfig]:
+        _ = self.spec
+        return [self.config]
 
     @property
     def shard(self) -> Shard:

@@ -25,6 +25,7 @@ from hwspec.workers import Step
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
 from tests.executor.puppet import NeedsGPU, Puppet, generate_on_two_ranks
+from tests.heads import make_good_head
 from tests.scripted import greedy, tokens
 from tests.workers.neuron.options import EMULATED
 
@@ -209,6 +210,20 @@ def test_an_emulated_device_on_two_ranks(models, expected, device, options):
     with LLM(models.target, device=device, device_options=options, tensor_parallel_size=2, **limits) as llm:
         assert llm.describe().tensor_parallel_size == 2
         assert tokens(llm.generate(PROMPTS, PARAMS)) == expected
+    assert_nothing_is_left()
+
+
+def test_a_head_drafts_on_two_ranks_for_a_prompt_of_embeddings(tmp_path):
+    target, head = make_good_head(tmp_path)
+    prompts = [tiny.prompt(7), {"prompt_embeds": head.target.model.embed_tokens.weight[5:14]}]
+    pair = [CPUWorker(config(model)) for model in (target, head.folder)]
+    worker = SpecDecodeWorker.create(*pair, num_speculative_tokens=3, kv_sharing_mapping={0: 1})
+    with LLM(target, device="cpu") as plain:
+        wanted = tokens(plain.generate(prompts, PARAMS))
+    with LLM.from_executor(RayExecutor(worker, tensor_parallel_size=2)) as llm:
+        assert tokens(llm.generate(prompts, PARAMS)) == wanted
+        assert llm.describe().speculation.draft.tensor_parallel_size == 2
+        assert llm.stats().num_accepted_tokens > 0
     assert_nothing_is_left()
 
 

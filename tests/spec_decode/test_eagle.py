@@ -2,15 +2,20 @@
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from hwspec import InvalidInputError, SamplingParams, SpecDecodeWorker, WorkerConfig
+from hwspec import InvalidInputError, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerConfig
+from hwspec.config import EngineConfig
+from hwspec.engine.core import Engine
+from hwspec.engine.lengths import AutoLength, Lengths
 from hwspec.spec_decode.proposers.eagle import EagleProposer
 from hwspec.workers import Capabilities
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
 from tests.heads import make_good_head, make_head
 from tests.ranks import ThreadExecutor
-from tests.scripted import Swapping, greedy, tokens
+from tests.scripted import Swapping, greedy, run_by_hand, tokens
 
 FORMS = {
     "shifted": {},
@@ -44,8 +49,7 @@ def drafts(monkeypatch):
 
 
 def assert_aligned(drafts, head, form):
-    deepest = {(admit.sequence_id, len(known)): (known, path) for admit, known, path, _ in drafts}
-    assert len(deepest) > 3
+    assert len({(admit.sequence_id, len(known)) for admit, known, _, _ in drafts}) > 3
     references = {}
     for admit, known, path, logits in reversed(drafts):
         key = admit.sequence_id, len(known)
@@ -126,6 +130,36 @@ def test_preemption_changes_no_draft(make_llm, pairs, drafts, form, backend, cac
     assert_aligned(drafts, head, form)
 
 
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    # (tokens of a common stem, tokens of its own, the step of arrival, how many steps later it is aborted)
+    traffic=st.lists(
+        st.tuples(st.integers(0, 14), st.integers(1, 5), st.integers(0, 6), st.none() | st.integers(0, 9)),
+        min_size=2,
+        max_size=4,
+    ),
+    form=st.sampled_from(list(FORMS)),
+    block_size=st.sampled_from([1, 3, 16]),
+    budget=st.sampled_from([5, 12, 64]),
+    topk=st.sampled_from([1, 2]),
+    overlap=st.booleans(),
+    swap_space=st.sampled_from([0, 1e-3]),
+)
+def test_random_traffic_stays_aligned(pairs, drafts, traffic, form, block_size, budget, topk, overlap, swap_space):
+    drafts.clear()
+    target, head = pairs["eagle3"]
+    limits = {"block_size": block_size, "max_num_batched_tokens": budget, "swap_space": swap_space}
+    worker = workers(target, head, form, Swapping, {"topk": topk}, max_model_len=32, **limits)
+    config = EngineConfig(num_gpu_blocks_override=-(-36 // block_size), async_scheduling=overlap)
+    stem = tiny.prompt(14)["prompt_token_ids"]
+    arrivals = [
+        (stem[:shared] + [20 + index] * own, greedy(max_tokens=7), start, lifetime)
+        for index, (shared, own, start, lifetime) in enumerate(traffic)
+    ]
+    run_by_hand(Engine(LocalExecutor(worker), config, None), [*arrivals, (stem, greedy(max_tokens=18), 8, None)])
+    assert_aligned(drafts, head, form)
+
+
 @every_form
 def test_drafting_resumes_aligned_after_it_was_disabled(make_llm, pairs, drafts, form):
     target, head = pairs["eagle3"]
@@ -193,8 +227,6 @@ def test_sampling_with_penalties_equals_plain_up_to_the_context_limit(make_llm, 
 
 
 def test_a_lookup_in_a_heads_place_keeps_it_aligned(make_llm, pairs, drafts, monkeypatch):
-    from hwspec.engine.lengths import AutoLength, Lengths
-
     monkeypatch.setattr(
         AutoLength,
         "choose",

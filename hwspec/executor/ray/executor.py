@@ -58,7 +58,7 @@ class RayExecutor(BaseExecutor):
             tensor_parallel_size=tensor_parallel_size, step_timeout=step_timeout, placement_timeout=placement_timeout
         )
         parts = worker.workers
-        environment = _check_models(parts)
+        environment = _check_models(worker)
         pickled = _pickle(worker)
         self._in_flight: deque[Call] = deque()
         self._step_numbers = itertools.count()
@@ -144,11 +144,9 @@ class RayExecutor(BaseExecutor):
         return self._ranks.results(self._ranks.send("call", method, *arguments), may_refuse=True)
 
 
-def _check_models(parts: Sequence[Any]) -> dict[str, str]:
+def _check_models(worker: BaseWorker) -> dict[str, str]:
     """Fail before any actor is placed if a model is out of reach. Returns what ranks need in their environment."""
-    # Reading a config from the Hub also pins the commit, in the worker that the ranks get copies of.
-    configs = [part.config for part in parts if getattr(part, "spec", None)]
-    names = [name for config in configs for name in (config.model, config.tokenizer) if name]
+    names = [name for config in worker.read_configs() for name in (config.model, config.tokenizer) if name]
     if all(os.path.isdir(os.path.expanduser(name)) for name in names):
         return {}
     # The token travels as a call's argument, because Ray writes a runtime environment to its logs. Its Hub goes with
@@ -168,6 +166,6 @@ def _pickle(worker: BaseWorker) -> bytes:
 
 
 def _bundles(parts: Sequence[Any], size: int, is_private: bool) -> list[Bundle]:
-    resources = [getattr(part, "ray_resource", "CPU") for part in parts]
+    resources = [part.ray_resource for part in parts]
     amounts = {name: PRIVATE_CPU_SHARE if is_private and name == "CPU" else 1 for name in resources}
     return [amounts, *[{resources[0]: amounts[resources[0]]}] * (size - 1)]
