@@ -4,7 +4,9 @@
 // runs over the visible scores moved together, and values are summed in position order. An entry that is not seen is
 // never multiplied by zero, since it may be NaN.
 
-constexpr int kQueries = 6;
+constexpr int kQueries = 6;  // in a tile
+constexpr int kTiles = 4;    // the most in a task. They take turns on each span of entries, which stays in L1 meanwhile.
+constexpr Index kSpan = 64;
 
 // The entries that one token sees: all from `first` up to `gap`, then those up to `end` that its tree mask shows.
 struct Sight {
@@ -45,13 +47,13 @@ inline float soften(float* scores, const Sight& sight, float scale) {
     return lane_sum(sum);
 }
 
-// One task's view of one head of one sequence, and its temporaries.
+// One tile's view of one head of one sequence, and its temporaries.
 template <class T>
 struct Attender {
     static constexpr int kMostVectors = 4;
-    static constexpr Index kAhead = 32;  // how many entries on to prefetch
+    static constexpr Index kAhead = 64;  // how many entries on to prefetch
     // Few queries take more vectors at once, to have enough sums in flight.
-    static constexpr int vectors(int rows) { return rows * kMostVectors + 4 <= kRegisters ? kMostVectors : 2; }
+    static constexpr int vectors(int count) { return count * kMostVectors + 4 <= kRegisters ? kMostVectors : 2; }
 
     HeadCache<T> cache;
     const Index* blocks;
@@ -59,6 +61,10 @@ struct Attender {
     Index dim_stride, score_stride;  // of the rows below
     float *queries, *sums, *scores;  // [kQueries] rows each
     T* gathered;                     // [kMostVectors][head_dim][kLanes]
+    int rows;
+    Sight sights[kQueries];
+    Index places[kQueries];  // of the queries in the op's input and output
+    float totals[kQueries];
 
     HWSPEC_INLINE const T* key_of(Index entry) const {
         const Index block = cache.block_of(entry);
@@ -84,8 +90,10 @@ struct Attender {
         return to;
     }
 
-    template <int Rows>
+    template <int Rows = kQueries>
     void score(Index first, Index end) const {
+        if constexpr (Rows > 1)
+            if (rows < Rows) return score<Rows - 1>(first, end);
         constexpr int kVectors = vectors(Rows);
         const Index dim = cache.head_dim, size = cache.block_size, stride = size % kLanes ? kLanes : size;
         for (Index entry = first / kLanes * kLanes; entry < end; entry += kVectors * kLanes) {
@@ -167,38 +175,54 @@ struct Attender {
     }
 
     template <int Rows = kQueries>
-    void attend(int rows, const Sight* sights, float* totals) const {
+    void mix_all(Index first, Index end) const {
         if constexpr (Rows > 1)
-            if (rows < Rows) return attend<Rows - 1>(rows, sights, totals);
-        Index first = length, shared = 0, shared_end = length;
-        for (int r = 0; r < Rows; ++r) {
-            first = std::min(first, sights[r].first);
-            shared = std::max(shared, sights[r].first);
-            shared_end = std::min(shared_end, sights[r].gap);
-        }
-        score<Rows>(first, sights[Rows - 1].end);
-        for (int r = 0; r < Rows; ++r) totals[r] = begin_row(r, sights[r], shared);
-        mix<Rows>(shared, shared_end, scores + shared, sums);
-        for (int r = 0; r < Rows; ++r) end_row(r, sights[r], std::max(shared, shared_end));
+            if (rows < Rows) return mix_all<Rows - 1>(first, end);
+        mix<Rows>(first, end, scores + first, sums);
     }
 
-    // Turns a query's scores into weights, and adds the values before those that the whole tile sees.
-    __attribute__((noinline)) float begin_row(int r, const Sight& sight, Index shared) const {
+    // Turns a query's scores into weights, and adds the values before those that the whole task sees.
+    __attribute__((noinline)) void begin_row(int r, Index shared) {
+        const Sight& sight = sights[r];
         float *weights = scores + r * score_stride, *to = sums + r * dim_stride;
-        const float total = soften(weights, sight, 1.0f / std::sqrt(float(cache.head_dim)));
+        totals[r] = soften(weights, sight, 1.0f / std::sqrt(float(cache.head_dim)));
         std::memset(to, 0, dim_stride * sizeof(float));
         mix<1>(sight.first, std::min(shared, sight.gap), weights + sight.first, to);
-        return total;
     }
 
-    // Adds the values after those that the whole tile sees.
-    __attribute__((noinline)) void end_row(int r, const Sight& sight, Index shared_end) const {
+    // Adds the values after those that the whole task sees, and writes the query's result.
+    __attribute__((noinline)) void end_row(int r, Index shared_end, float* out) const {
+        const Sight& sight = sights[r];
         float *weights = scores + r * score_stride, *to = sums + r * dim_stride;
         mix<1>(shared_end, sight.gap, weights + shared_end, to);
         for (Index entry = sight.gap, moved = sight.gap; entry < sight.end; ++entry)
             if (sight.sees(entry)) mix<1>(entry, entry + 1, weights + moved++, to);
+        for (Index d = 0; d < cache.head_dim; d += kLanes)
+            store(out + places[r] + d, load(to + d) / totals[r], cache.head_dim - d);
     }
 };
+
+template <class T>
+void attend(Attender<T>* tiles, int count, float* out) {
+    Index first = tiles[0].length, end = 0, shared = 0, shared_end = first;
+    for (int t = 0; t < count; ++t) {
+        for (int r = 0; r < tiles[t].rows; ++r) {
+            const Sight& sight = tiles[t].sights[r];
+            first = std::min(first, sight.first);
+            end = std::max(end, sight.end);
+            shared = std::max(shared, sight.first);
+            shared_end = std::min(shared_end, sight.gap);
+        }
+    }
+    for (Index entry = first / kSpan * kSpan; entry < end; entry += kSpan)
+        for (int t = 0; t < count; ++t) tiles[t].score(std::max(entry, first), std::min(entry + kSpan, end));
+    for (int t = 0; t < count; ++t)
+        for (int r = 0; r < tiles[t].rows; ++r) tiles[t].begin_row(r, shared);
+    for (Index entry = shared / kSpan * kSpan; entry < shared_end; entry += kSpan)
+        for (int t = 0; t < count; ++t) tiles[t].mix_all(std::max(entry, shared), std::min(entry + kSpan, shared_end));
+    for (int t = 0; t < count; ++t)
+        for (int r = 0; r < tiles[t].rows; ++r) tiles[t].end_row(r, std::max(shared, shared_end), out);
+}
 
 template <class T>
 struct Attention {
@@ -207,63 +231,62 @@ struct Attention {
     const Cache& cache;
     const Window& window;
     float* out;
-    const Index* tile_starts;  // [sequences + 1] within one KV head's tasks
-    Index dim_stride, score_stride, thread_floats;
+    const Index* task_starts;  // [sequences + 1] within one KV head's tasks
+    Index task_tiles, dim_stride, score_stride, tile_floats;
     float* temporaries;
 
     static void call(int threads, const float* q, const Heads& heads, const Cache& cache, const Window& window,
                      float* out) {
         constexpr Index kWidest = Attender<T>::kMostVectors * kLanes;
-        std::vector<Index> tile_starts(window.sequences + 1);
+        const Index group = heads.num_heads / heads.num_kv_heads;
+        const Index task_tiles = std::clamp<Index>(window.tokens * heads.num_heads / (4 * kQueries * threads), 1, kTiles);
+        std::vector<Index> task_starts(window.sequences + 1);
         Index longest = 0, pairs = 0;
         for (Index s = 0; s < window.sequences; ++s) {
             const Index tokens = window.query_starts[s + 1] - window.query_starts[s];
-            tile_starts[s + 1] = tile_starts[s] + ceil_div(tokens * (heads.num_heads / heads.num_kv_heads), kQueries);
+            task_starts[s + 1] = task_starts[s] + ceil_div(tokens * group, task_tiles * kQueries);
             longest = std::max(longest, window.context_lens[s]);
             pairs += tokens * window.context_lens[s];
         }
         threads = threads_for(pairs * heads.num_heads * heads.head_dim / 4, threads);
         const Index dim_stride = round_up(heads.head_dim, 16), score_stride = round_up(longest + kWidest, 32) + 16;
         const Index floats = kQueries * (2 * dim_stride + score_stride) + kWidest * dim_stride;
-        float* temporaries = static_cast<float*>(scratch(threads * floats * sizeof(float)));
-        const Attention job{q, heads, cache, window, out, tile_starts.data(), dim_stride, score_stride, floats,
-                            temporaries};
-        launch(threads, heads.num_kv_heads * tile_starts.back(), job);
+        float* temporaries = static_cast<float*>(scratch(threads * task_tiles * floats * sizeof(float)));
+        const Attention job{q,          heads,      cache,        window, out,        task_starts.data(),
+                            task_tiles, dim_stride, score_stride, floats, temporaries};
+        launch(threads, heads.num_kv_heads * task_starts.back(), job);
     }
 
     void run(Index task, int thread) const {
-        const Index head = task / tile_starts[window.sequences], tile = task % tile_starts[window.sequences];
-        const Index sequence = std::upper_bound(tile_starts, tile_starts + window.sequences, tile) - tile_starts - 1;
+        const Index head = task / task_starts[window.sequences], own = task % task_starts[window.sequences];
+        const Index sequence = std::upper_bound(task_starts, task_starts + window.sequences, own) - task_starts - 1;
         const Index dim = heads.head_dim, group = heads.num_heads / heads.num_kv_heads;
         const Index first_token = window.query_starts[sequence];
-        const Tiling tiles((window.query_starts[sequence + 1] - first_token) * group, kQueries);
-        const Index first = tiles.start(tile - tile_starts[sequence]);
-        const int rows = tiles.size(tile - tile_starts[sequence]);
+        const Tiling tiling((window.query_starts[sequence + 1] - first_token) * group, kQueries);
+        const Index first_tile = (own - task_starts[sequence]) * task_tiles;
+        const int count = int(std::min(task_tiles, tiling.count - first_tile));
 
-        float *queries = temporaries + thread * thread_floats, *sums = queries + kQueries * dim_stride;
-        float* scores = sums + kQueries * dim_stride;
-        const Attender<T> attender{HeadCache<T>(cache, heads, head),
-                                   window.block_tables + sequence * window.table_width,
-                                   window.context_lens[sequence],
-                                   dim_stride,
-                                   score_stride,
-                                   queries,
-                                   sums,
-                                   scores,
-                                   reinterpret_cast<T*>(scores + kQueries * score_stride)};
-        Sight sights[kQueries] = {};
-        Index places[kQueries] = {};
-        for (int r = 0; r < rows; ++r) {
-            const Index token = first_token + (first + r) / group;
-            sights[r] = sight_of(window, sequence, token, heads.sliding_window);
-            places[r] = (token * heads.num_heads + head * group + (first + r) % group) * dim;
-            std::memcpy(queries + r * dim_stride, q + places[r], dim * sizeof(float));
+        Attender<T> tiles[kTiles];
+        for (int t = 0; t < count; ++t) {
+            Attender<T>& tile = tiles[t];
+            tile.cache = HeadCache<T>(cache, heads, head);
+            tile.blocks = window.block_tables + sequence * window.table_width;
+            tile.length = window.context_lens[sequence];
+            tile.dim_stride = dim_stride;
+            tile.score_stride = score_stride;
+            tile.queries = temporaries + (thread * task_tiles + t) * tile_floats;
+            tile.sums = tile.queries + kQueries * dim_stride;
+            tile.scores = tile.sums + kQueries * dim_stride;
+            tile.gathered = reinterpret_cast<T*>(tile.scores + kQueries * score_stride);
+            tile.rows = tiling.size(first_tile + t);
+            for (int r = 0; r < tile.rows; ++r) {
+                const Index query = tiling.start(first_tile + t) + r, token = first_token + query / group;
+                tile.sights[r] = sight_of(window, sequence, token, heads.sliding_window);
+                tile.places[r] = (token * heads.num_heads + head * group + query % group) * dim;
+                std::memcpy(tile.queries + r * dim_stride, q + tile.places[r], dim * sizeof(float));
+            }
         }
-        float totals[kQueries];
-        attender.attend(rows, sights, totals);
-        for (int r = 0; r < rows; ++r)
-            for (Index d = 0; d < dim; d += kLanes)
-                store(out + places[r] + d, load(sums + r * dim_stride + d) / totals[r], dim - d);
+        attend(tiles, count, out);
     }
 };
 

@@ -7,6 +7,7 @@ struct HeadCache {
     T* data;
     Index block_size, head_dim, block_stride;
 
+    HeadCache() = default;
     HeadCache(const Cache& cache, const Heads& heads, Index head)
         : data(static_cast<T*>(cache.data) + 2 * head * cache.block_size * heads.head_dim),
           block_size(cache.block_size),
