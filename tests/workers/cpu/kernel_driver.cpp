@@ -38,7 +38,9 @@ void run_matrix(const std::string& name, Format format) {
     x[7 * inputs + 50] = NAN;
     std::vector<char> packed(kernels.matrix_bytes(format, outputs, inputs));
     const Matrix matrix{format, outputs, inputs, packed.data(), bias.data()};
-    kernels.pack(2, weight.data(), Type::float32, matrix);
+    std::vector<const void*> weight_rows;
+    for (Index i = 0; i < outputs; ++i) weight_rows.push_back(&weight[i * inputs]);
+    kernels.pack(2, weight_rows.data(), Type::float32, matrix);
 
     const Indices ids = {0, 57, outputs - 1};
     Window window{};

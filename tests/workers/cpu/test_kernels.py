@@ -101,6 +101,16 @@ def test_embed_returns_the_weights_rounded_as_torch_does(instruction_set, dtype,
 
 
 @every_set
+def test_a_matrix_of_several_parts_has_their_rows_in_order(instruction_set):
+    ops, parts = make_ops(instruction_set), [torch.randn(rows, 45) for rows in (5, 0, 37, 1)]
+    matrix = kernels.native.Matrix(ops.native_device, "float32", [part.numpy() for part in parts], None)
+    assert torch.equal(stored_weight(ops, matrix), torch.cat(parts))
+    for other in (torch.zeros(3, 44), torch.zeros(3, 45).half()):
+        with pytest.raises(ValueError, match=r"weight must be float32 \[any, 45\]"):
+            kernels.native.Matrix(ops.native_device, "float32", [parts[0].numpy(), other.numpy()], None)
+
+
+@every_set
 def test_int8_weights_are_within_half_a_step_of_their_group(instruction_set):
     weight = torch.randn(37, 100) * 10.0 ** torch.randint(-12, 12, (37, 1))
     weight[:, 32:64] *= 100

@@ -82,10 +82,22 @@ Index matrix_bytes(const Device& device, const std::string& format, Index output
 
 PackedMatrix::PackedMatrix(Device& device, const std::string& format, const py::array& weight,
                            const std::optional<py::array>& bias)
+    : PackedMatrix(device, format, std::vector<py::array>{weight}, bias) {}
+
+PackedMatrix::PackedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
+                           const std::optional<py::array>& bias)
     : kernels(device.kernels) {
-    const Type type = type_of(weight);
-    const void* source = checked_data(weight, weight.dtype(), "weight", {kAny, kAny});
-    const Index outputs = weight.shape(0), inputs = weight.shape(1);
+    require(!parts.empty(), "a matrix must not be empty");
+    const Type type = type_of(parts[0]);
+    std::vector<const void*> rows;
+    Index inputs = kAny;
+    for (const py::array& part : parts) {
+        const char* data = static_cast<char*>(checked_data(part, parts[0].dtype(), "weight", {kAny, inputs}));
+        inputs = part.shape(1);
+        require(inputs > 0, "a matrix must not be empty");
+        for (Index row = 0; row < part.shape(0); ++row) rows.push_back(data + row * inputs * part.itemsize());
+    }
+    const Index outputs = Index(rows.size());
     if (bias) {
         const float* values = data_of<float>(*bias, "bias", {outputs});
         padded_bias.assign(values, values + outputs);
@@ -95,7 +107,7 @@ PackedMatrix::PackedMatrix(Device& device, const std::string& format, const py::
     memory = device.arena.take(bytes);
     matrix = {format_named(format), outputs, inputs, memory.get(), bias ? padded_bias.data() : nullptr};
     py::gil_scoped_release unlocked;
-    kernels->pack(device.threads, source, type, matrix);
+    kernels->pack(device.threads, rows.data(), type, matrix);
 }
 
 CheckedWindow::CheckedWindow(const py::array& token_ids, const py::array& positions, const py::array& cache_rows,

@@ -48,6 +48,9 @@ Index matrix_bytes(const Device& device, const std::string& format, Index output
 struct PackedMatrix {
     PackedMatrix(Device& device, const std::string& format, const py::array& weight,
                  const std::optional<py::array>& bias);
+    // The rows of all parts, in order, which saves a loader from joining them first.
+    PackedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
+                 const std::optional<py::array>& bias);
 
     const Kernels* kernels;
     Matrix matrix;

@@ -48,7 +48,7 @@ struct Window {
 struct Kernels {
     const char* name;
     Index (*matrix_bytes)(Format, Index outputs, Index inputs);
-    void (*pack)(int, const void* weight, Type, const Matrix&);
+    void (*pack)(int, const void* const* rows, Type, const Matrix&);  // a row for each output
     void (*embed)(int, const Matrix&, const Window&, float* out);
     void (*linear)(int, const float* x, Index tokens, const Matrix&, float* out);
     // With `addend`, `x` is first replaced by the sum of both.

@@ -67,6 +67,7 @@ PYBIND11_MODULE(_kernels, module) {
 
     py::class_<PackedMatrix, std::shared_ptr<PackedMatrix>>(module, "Matrix")
         .def(py::init<Device&, const std::string&, Array, OptionalArray>())
+        .def(py::init<Device&, const std::string&, const std::vector<py::array>&, OptionalArray>())
         .def_property_readonly("outputs", [](const PackedMatrix& packed) { return packed.matrix.outputs; })
         .def_property_readonly("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; })
         .def_readonly("nbytes", &PackedMatrix::bytes);

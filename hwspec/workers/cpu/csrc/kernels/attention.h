@@ -204,7 +204,7 @@ struct Attender {
 
 template <class T>
 void attend(Attender<T>* tiles, int count, float* out) {
-    Index first = tiles[0].length, end = 0, shared = 0, shared_end = first;
+    Index first = INT64_MAX, end = 0, shared = 0, shared_end = INT64_MAX;
     for (int t = 0; t < count; ++t) {
         for (int r = 0; r < tiles[t].rows; ++r) {
             const Sight& sight = tiles[t].sights[r];

@@ -9,45 +9,71 @@ Index matrix_bytes(Format format, Index outputs, Index inputs) {
     return ceil_div(outputs, kPanel) * with_format<PanelBytes>(format, inputs);
 }
 
-// One chunk of one panel of a row-major weight, as [kChunk][kPanel] floats.
+// Swaps the lanes of `low` whose number has this bit with the lanes of `high` whose number does not.
+template <int Bit, int... Lane>
+HWSPEC_INLINE void exchange(Floats& low, Floats& high, std::integer_sequence<int, Lane...>) {
+    const Floats old = low;
+    low = HWSPEC_SHUFFLE(old, high, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
+    high = HWSPEC_SHUFFLE(old, high, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
+}
+
+template <int Bit = 1>
+HWSPEC_INLINE void transpose(Floats (&square)[kLanes]) {
+    HWSPEC_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+        if (!(i & Bit)) exchange<Bit>(square[i], square[i | Bit], std::make_integer_sequence<int, kLanes>());
+    if constexpr (2 * Bit < kLanes) transpose<2 * Bit>(square);
+}
+
+// One chunk of one panel of a weight, as [kChunk][kPanel] floats.
 template <class T>
-void read_block(const void* weight, const Matrix& matrix, Index output, Index input, float* block) {
-    float rows[kPanel][kChunk];
+__attribute__((noinline)) void read_block(const void* const* rows, const Matrix& matrix, Index output, Index input,
+                                          float* block) {
+    float lines[kPanel][kChunk];
     for (int j = 0; j < kPanel; ++j) {
         const Index count = output + j < matrix.outputs ? matrix.inputs - input : 0;
-        const T* row = static_cast<const T*>(weight) + (count ? (output + j) * matrix.inputs + input : 0);
-        __builtin_prefetch(row + 4 * kChunk);
-        for (int k = 0; k < kChunk; k += kLanes) store(rows[j] + k, load(row + k, count - k));
+        const T* row = static_cast<const T*>(rows[count ? output + j : 0]) + input;
+        __builtin_prefetch(row + 8 * kChunk);
+        HWSPEC_UNROLL
+        for (int k = 0; k < kChunk; k += kLanes) store(lines[j] + k, load(row + k, count - k));
     }
-    for (int k = 0; k < kChunk; ++k)
-        for (int j = 0; j < kPanel; ++j) block[k * kPanel + j] = rows[j][k];
+    for (int j = 0; j < kPanel; j += kLanes) {
+        for (int k = 0; k < kChunk; k += kLanes) {
+            Floats square[kLanes];
+            HWSPEC_UNROLL
+            for (int i = 0; i < kLanes; ++i) square[i] = load(lines[j + i] + k);
+            transpose(square);
+            HWSPEC_UNROLL
+            for (int i = 0; i < kLanes; ++i) store(block + (k + i) * kPanel + j, square[i]);
+        }
+    }
 }
 
 template <class W>
 struct Pack {
-    const void* weight;
+    const void* const* rows;
     Type type;
     const Matrix& matrix;
 
-    static void call(int threads, const void* weight, Type type, const Matrix& matrix) {
+    static void call(int threads, const void* const* rows, Type type, const Matrix& matrix) {
         threads = threads_for(matrix.outputs * matrix.inputs, threads);
-        launch(threads, ceil_div(matrix.outputs, kPanel), Pack{weight, type, matrix});
+        launch(threads, ceil_div(matrix.outputs, kPanel), Pack{rows, type, matrix});
     }
 
     void run(Index panel, int) const {
         char* chunk = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
         for (Index input = 0; input < matrix.inputs; input += kChunk, chunk += W::kWeightBytes) {
             float block[kChunk * kPanel];
-            if (type == Type::float32) read_block<float>(weight, matrix, panel * kPanel, input, block);
-            if (type == Type::bfloat16) read_block<BFloat16>(weight, matrix, panel * kPanel, input, block);
-            if (type == Type::float16) read_block<Float16>(weight, matrix, panel * kPanel, input, block);
+            if (type == Type::float32) read_block<float>(rows, matrix, panel * kPanel, input, block);
+            if (type == Type::bfloat16) read_block<BFloat16>(rows, matrix, panel * kPanel, input, block);
+            if (type == Type::float16) read_block<Float16>(rows, matrix, panel * kPanel, input, block);
             W::pack(block, chunk);
         }
     }
 };
 
-void pack(int threads, const void* weight, Type type, const Matrix& matrix) {
-    with_format<Pack>(matrix.format, threads, weight, type, matrix);
+void pack(int threads, const void* const* rows, Type type, const Matrix& matrix) {
+    with_format<Pack>(matrix.format, threads, rows, type, matrix);
 }
 
 template <class W>

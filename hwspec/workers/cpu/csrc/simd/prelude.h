@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "../kernels.h"
@@ -23,6 +24,7 @@
 #define HWSPEC_UNROLL _Pragma("unroll")
 #define HWSPEC_NO_UNROLL _Pragma("nounroll")
 #define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(unroll count)
+#define HWSPEC_SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
 #define HWSPEC_BEGIN_TARGET(features) \
     HWSPEC_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HWSPEC_END_TARGET _Pragma("clang attribute pop")
@@ -30,6 +32,7 @@
 #define HWSPEC_UNROLL _Pragma("GCC unroll 16")
 #define HWSPEC_NO_UNROLL _Pragma("GCC unroll 1")
 #define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(GCC unroll count)
+#define HWSPEC_SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, Ints{lanes})
 #define HWSPEC_BEGIN_TARGET(features) _Pragma("GCC push_options") HWSPEC_PRAGMA(GCC target(features))
 #define HWSPEC_END_TARGET _Pragma("GCC pop_options")
 #endif
