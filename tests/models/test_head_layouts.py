@@ -232,10 +232,10 @@ def test_an_eagle_config_with_the_targets_layer_count_needs_the_method(tmp_path,
     assert_matches(head, deep[0], method="eagle")
 
 
-@pytest.mark.parametrize("layout", heads.LAYOUTS)
-def test_a_head_given_as_the_target_is_pointed_to_its_place(tmp_path, deep, make_llm, layout):
+@pytest.mark.parametrize(("method", "layout"), [("eagle3", "authors"), ("eagle", "specforge")])
+def test_a_head_given_as_the_target_is_pointed_to_its_place(tmp_path, deep, make_llm, method, layout):
     with pytest.raises(InvalidInputError, match="EAGLE head; give it as the model of speculative_config"):
-        make_llm(heads.make_head(tmp_path, deep[1], layout=layout).folder)
+        make_llm(heads.make_head(tmp_path, deep[1], method, layout).folder)
 
 
 @pytest.mark.parametrize(
