@@ -44,8 +44,10 @@ def attach_head(draft: ModelWorker | None, target: ModelWorker, config: Speculat
     """If `draft` holds a head, make it load as one, and make `target` return the states that it reads."""
     spec = None
     if draft:
-        dummy = draft.config.load_format == "dummy"
-        spec = read_head_spec(draft.source, config.method, target.spec, target.source, dummy=dummy)
+        dummy, dummy_target = (worker.config.load_format == "dummy" for worker in (draft, target))
+        spec = read_head_spec(
+            draft.source, config.method, target.spec, target.source, dummy=dummy, dummy_target=dummy_target
+        )
     if draft is None or spec is None:
         if draft and config.method in HEAD_METHODS:
             raise InvalidInputError(f"method={config.method!r} needs a head, but {draft.config.model!r} is not one")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -88,8 +88,13 @@ class KernelOps(Ops):
         return diverted[1] if diverted and diverted[0] is self else Launch(self.native_device, num_tokens)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> native.Matrix:
-        source = _array((weight if weight.dtype in _FORMATS else weight.float()).contiguous())
-        return native.Matrix(self.native_device, self._format, source, None if bias is None else _floats(bias))
+        return self.joined_matrix([weight], bias)
+
+    def joined_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> native.Matrix:
+        dtype = parts[0].dtype
+        dtype = dtype if dtype in _FORMATS and all(part.dtype == dtype for part in parts) else torch.float32
+        sources = [_array(part.to(dtype).contiguous()) for part in parts]
+        return native.Matrix(self.native_device, self._format, sources, None if bias is None else _floats(bias))
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return self.native_device.matrix_bytes(self._format, outputs, inputs)
