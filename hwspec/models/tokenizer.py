@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 from typing import Any
 
 from hwspec.config import WorkerConfig
@@ -25,9 +26,7 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
         return None
     from transformers import AutoTokenizer
 
-    name = config.tokenizer or config.model
-    source = Source(name, config.revision if name == config.model else None, config.download_dir)
-    folder = source.fetch(*_VOCABULARIES, *_SETTINGS)
+    name, folder = config.tokenizer or config.model, _source(config).fetch(*_VOCABULARIES, *_SETTINGS)
     if not any((folder / file).exists() for file in _VOCABULARIES):
         if config.tokenizer:
             raise InvalidInputError(f"tokenizer={name!r} has none of {', '.join(_VOCABULARIES)}")
@@ -36,3 +35,14 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         raise InvalidInputError(f"cannot load the tokenizer of {name!r}: {' '.join(str(error).split())}") from error
+
+
+def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
+    """Whether both have the same tokenizer.json, which is far quicker to learn than what their tokens are."""
+    files = [_source(config).fetch(*_VOCABULARIES, *_SETTINGS) / "tokenizer.json" for config in (one, other)]
+    return all(file.is_file() for file in files) and filecmp.cmp(files[0], files[1], shallow=False)
+
+
+def _source(config: WorkerConfig) -> Source:
+    name = config.tokenizer or config.model
+    return Source(name, config.revision if name == config.model else None, config.download_dir)

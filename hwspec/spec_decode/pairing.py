@@ -7,7 +7,7 @@ from typing import Any
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.shard import why_indivisible
-from hwspec.models.tokenizer import find_tokenizer
+from hwspec.models.tokenizer import find_tokenizer, share_tokenizer_file
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.model_worker import ModelWorker
 
@@ -48,7 +48,9 @@ def adopt_limits(draft: ModelWorker, target: WorkerInfo) -> None:
 
 def check_vocabularies(draft: WorkerInfo, target: WorkerInfo) -> None:
     """Refuse a draft whose ordinary tokens differ from the target's: it would run, and almost never be accepted."""
-    if (draft.config.tokenizer or draft.config.model) == (target.config.tokenizer or target.config.model):
+    if draft.config.skip_tokenizer_init or target.config.skip_tokenizer_init:
+        return
+    if share_tokenizer_file(draft.config, target.config):
         return
     if (ours := find_tokenizer(target.config)) is None or (theirs := find_tokenizer(draft.config)) is None:
         return
