@@ -1,0 +1,1 @@
+"""hwspec against llama.cpp on the CPU: `python -m benchmarks.llama_cpp --help`."""

@@ -1,0 +1,37 @@
+"""The precisions that are compared, and text to compare them on."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
+
+MANUAL = Path(__file__).parents[2] / "docs"
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    quantization: str | None  # hwspec's
+    gguf_type: str  # llama.cpp's
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.gguf_type.lower().replace("_", "-")
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} against {self.gguf_type}"
+
+    def gguf(self, options: argparse.Namespace) -> Path | None:
+        return getattr(options, self.gguf_type.lower())
+
+
+PRECISIONS = (Precision("16-bit", None, "F16"), Precision("int8", "int8", "Q8_0"), Precision("int4", "int4", "Q4_0"))
+
+
+def long_text() -> str:
+    """Model-written text that does not repeat itself: the built-in prompts, then the project's manual."""
+    return "\n\n".join([*BUILTIN_PROMPTS, *(page.read_text("utf-8") for page in sorted(MANUAL.glob("*.md")))])
