@@ -151,7 +151,7 @@ class Rig:
         limits = {name: getattr(self.target.info, name) for name in (*_LIMITS, "block_size")}
         config = replace(self.config, model=model, **limits)
         if on_host:
-            return HostWorker(replace(config, dtype="float32", quantization=None, device_options={}))
+            return HostWorker(replace(config, dtype="float32", quantization=None, swap_space=0, device_options={}))
         worker = self.backend(config)
         worker.tree_columns = _TREE_COLUMNS * worker.capabilities.trees  # unlike `target`, so that both ways are seen
         return worker
