@@ -35,10 +35,15 @@ def pair(backend, target, head, options, **settings):
     return SpecDecodeWorker.create(*workers, num_speculative_tokens=3, **options)
 
 
-def generate(executor, **options):
-    with LLM.from_executor(executor, enable_prefix_caching=False, **options) as llm:
+def generate(executor, head_worker=None):
+    """The tokens, how many were accepted at each position, and all of the head's logits."""
+    seen = []
+    with LLM.from_executor(executor, enable_prefix_caching=False, async_scheduling=False) as llm:
+        if head_worker:
+            logits = head_worker.logits
+            head_worker.logits = lambda hidden: seen.append(logits(hidden)) or seen[-1].clone()
         outputs = llm.generate(PROMPTS, PARAMS, use_tqdm=False)
-        return [output.outputs[0].token_ids for output in outputs], llm.stats().num_accepted_tokens_per_pos
+        return [output.outputs[0].token_ids for output in outputs], llm.stats().num_accepted_tokens_per_pos, seen
 
 
 @cache
@@ -46,9 +51,13 @@ def plain(target):
     return generate(LocalExecutor(HostWorker(WorkerConfig(target, **LIMITS))))[0]
 
 
-def assert_as_on_the_host(executor, target, head, options):
-    """Equal output cannot show a misplaced state, so the same drafts must be accepted too."""
-    tokens, accepted = generate(executor, async_scheduling=False)
+def assert_as_on_the_host(executor, worker, options):
+    """Equal output cannot show a misplaced state, so the head's logits must be equal too. `executor` holds `worker`."""
+    target, head = (part.config.model for part in worker.workers)
+    on_host = pair(HostWorker, target, head, options)
+    tokens, accepted, logits = generate(executor, worker.workers[1])
+    _, expected_accepted, expected_logits = generate(LocalExecutor(on_host), on_host.workers[1])
     assert tokens == plain(target)
-    assert accepted == generate(LocalExecutor(pair(HostWorker, target, head, options)), async_scheduling=False)[1]
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0, check_device=False)
+    assert accepted == expected_accepted
     assert accepted[1] > 0

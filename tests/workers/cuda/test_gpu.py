@@ -78,7 +78,7 @@ def test_a_head_equals_plain_drafts_as_the_default_ops_do_and_never_waits(tmp_pa
     target, head = make_good_head(tmp_path, method)
     settings = {"enforce_eager": enforce_eager, "gpu_memory_utilization": 0.2}
     pair = head_runs.pair(CUDAWorker, target, head.folder, options, **settings)
-    head_runs.assert_as_on_the_host(StrictExecutor(pair), target, head.folder, options)
+    head_runs.assert_as_on_the_host(StrictExecutor(pair), pair, options)
 
 
 def test_a_full_batch_stays_within_its_share_and_shutdown_gives_it_back(tmp_path):

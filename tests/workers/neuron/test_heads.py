@@ -28,10 +28,11 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize(("method", "options"), head_runs.CASES, ids=str)
 def test_a_head_drafts_as_on_the_host_with_no_compile_after_warm_up(models, monkeypatch, method, options):
     target, head = models[method]
-    executor = LocalExecutor(head_runs.pair(NeuronWorker, target, head.folder, options, device_options=TWO_WIDTHS))
+    pair = head_runs.pair(NeuronWorker, target, head.folder, options, device_options=TWO_WIDTHS)
+    executor = LocalExecutor(pair)
     initialize = executor.initialize_cache
     executor.initialize_cache = lambda *counts: initialize(*counts) or monkeypatch.delattr(program, "trace")
-    head_runs.assert_as_on_the_host(executor, target, head.folder, options)
+    head_runs.assert_as_on_the_host(executor, pair, options)
 
 
 def test_a_head_of_two_layers_reads_its_context_when_it_only_writes(models, tmp_path):
