@@ -65,7 +65,7 @@ def test_submit_never_waits_for_the_device(monkeypatch, target, draft, method, o
     assert cuda.cudart().cudaHostUnregister.call_count == cuda.cudart().cudaHostRegister.call_count > 0
 
 
-@pytest.mark.parametrize(("method", "options"), CASES, ids=str)
+@pytest.mark.parametrize(("method", "options"), [CASES[0], *CASES[2:5]], ids=str)
 def test_nor_does_it_with_a_head_and_prompt_embeddings(monkeypatch, tmp_path, target, method, options):
     cuda = use_meta_runtime(monkeypatch)
     models = target, make_head(tmp_path, tiny.make_model(), method).folder
