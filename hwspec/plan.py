@@ -68,7 +68,7 @@ def make_plan(
     if isinstance(speculative_config, Mapping) and "device" in speculative_config:
         raise InvalidInputError("a plan covers one kind of device; plan a draft on another device by itself")
     backend = type(device, (_Imagined, load_backend(device)), {"memory_bytes": int(device_memory * GIB)})
-    target = backend(WorkerConfig(model, **options))
+    target = backend(replace(WorkerConfig(model, **options), load_format="dummy"))  # so that a head's files stay unread
     worker = with_speculation(target, speculative_config)
     worker.describe()  # reads the configs once, and refuses what no number of ranks would mend
 
