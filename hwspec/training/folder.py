@@ -1,0 +1,137 @@
+"""The output folder: the head, and under `training/` all that a later run needs to go on.
+
+`docs/train-head.md` states the format. Every release must read the versions before it.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.spec import read_json
+from hwspec.options import is_integer
+
+FORMAT, VERSION = "hwspec-head-training", 1
+_PARTIAL = "partial.tmp"
+_MISMATCHES = {
+    "target_fingerprint": "for another target, {target!r}",
+    "state_layers": "on the states of layers {state_layers}",
+    "kv_sharing_layer": "with kv_sharing_layer={kv_sharing_layer}",
+    "source_fingerprint": "on other prompts or text ({source})",
+}
+
+
+@dataclass
+class Progress:
+    """Totals over all runs into one folder."""
+
+    seconds: float = 0.0  # of everything
+    writing_seconds: float = 0.0
+    training_seconds: float = 0.0
+    loading_seconds: float = 0.0  # that the target last took to start
+    num_prompts: int = 0  # taken from the source
+
+
+class Folder:
+    """Holds a folder for one run. Nothing is written to it until there is work to keep."""
+
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        """Take a new or empty folder, or one whose run has the same `settings`."""
+        self.path, self.training = path, path / "training"
+        self._settings, self._run_file = settings, self.training / "run.json"
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise InvalidInputError(f"cannot use {path} as the output folder: {cause}") from None
+        try:
+            self.progress = self._claim()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def save_progress(self) -> None:
+        run = {"format": FORMAT, "version": VERSION, "settings": self._settings, "progress": asdict(self.progress)}
+        self.write_json(self._run_file, run)
+
+    def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
+        self._write(path, (json.dumps(content, indent=2) + "\n").encode())
+
+    def write_tensors(self, path: Path, tensors: Mapping[str, Tensor]) -> None:
+        if not self._run_file.exists():  # first, since it marks the folder as a run's
+            self.save_progress()
+        dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        self._write(path, save(dense, {"format": "pt"}))
+
+    def _write(self, path: Path, data: bytes) -> None:
+        """Whenever the process or the machine stops, `path` holds either what it held or all of `data`."""
+        self.training.mkdir(exist_ok=True)
+        partial = self.training / _PARTIAL
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror}; what was saved before is kept") from error
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _claim(self) -> Progress:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidInputError(f"another run is training into {self.path}") from None
+        if not os.access(self.path, os.W_OK):
+            raise InvalidInputError(f"cannot use {self.path} as the output folder: it is read-only")
+        run = read_json(self._run_file) if self._run_file.exists() else {}
+        if run.get("format") == FORMAT:
+            return self._resume(run)
+        if any(entry not in (self.training, self.training / _PARTIAL) for entry in self.path.rglob("*")):
+            raise InvalidInputError(f"{self.path} is not empty and holds no training run; choose a new folder")
+        return Progress()
+
+    def _resume(self, run: Mapping[str, Any]) -> Progress:
+        if is_integer(version := run.get("version")) and run["version"] > VERSION:
+            raise InvalidInputError(
+                f"{self._run_file} has format version {version}, and this release reads up to {VERSION}; upgrade hwspec"
+            )
+        try:
+            settings = run["settings"]
+            changed = [
+                how.format(**settings) for key, how in _MISMATCHES.items() if settings[key] != self._settings[key]
+            ]
+            totals = {name: type(zero)(run["progress"][name]) for name, zero in asdict(Progress()).items()}
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise InvalidInputError(f"{self._run_file} is damaged ({error!r})") from None
+        if changed:
+            raise InvalidInputError(
+                f"the run in {self.path} trains {changed[0]}; give the same, or choose a new folder"
+            )
+        return Progress(**totals)
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """One of the run's safetensors files."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise InvalidInputError(f"{path} is damaged ({error}); delete it to go on without it") from None

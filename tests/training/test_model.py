@@ -1,0 +1,124 @@
+"""The head that is trained is the head that drafts."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from hwspec import SamplingParams
+from hwspec.models.head import Head
+from hwspec.training.corpus import pack
+from hwspec.training.export import write_head
+from hwspec.training.folder import Folder
+from hwspec.training.model import Unrolled
+from hwspec.training.optimizer import RotatedAdam
+from hwspec.training.options import TrainingConfig
+from hwspec.training.sources import PromptSource
+from hwspec.training.start import first_weights
+from hwspec.training.target import Target
+from hwspec.training.writing import Recording, Writer, started
+from tests import tiny
+from tests.training import runs
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def write_texts(model, folder, shared_layer=None, **options):
+    worker = runs.worker(model, **options)
+    target = Target(worker, shared_layer)
+    config = TrainingConfig(prompts=runs.prompt_file(folder / "prompts.txt", 7), temperature=0, max_tokens=12)
+    worker, texts = Recording.of(worker, target.recorded_layers), []
+    with started(worker) as engine:
+        writer = Writer(engine, worker, PromptSource(config), config, 0)
+        while (ended := writer.step(2**30)) is not None:
+            texts += ended
+        return target, texts, engine.stats()
+
+
+def test_recorded_states_are_those_of_transformers_across_chunks_and_preemption(tmp_path):
+    model = tiny.make_model(num_hidden_layers=8)
+    limits = {
+        "max_num_batched_tokens": 16,
+        "max_model_len": 48,
+        "block_size": 1,
+        "cpu_kvcache_space": 50 * 2048 / 2**30,
+    }
+    _, texts, stats = write_texts(tiny.save(tmp_path / "target", model), tmp_path, shared_layer=7, **limits)
+    assert len(texts) == 6
+    assert stats.num_preemptions
+    for text in texts:
+        states = model(text.token_ids[None], output_hidden_states=True).hidden_states
+        expected = torch.cat([states[index][0] for index in (8, 2, 4, 5, 7)], dim=1)
+        torch.testing.assert_close(text.states.float(), expected, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "shared_layer"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}, None),
+        ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 4}, 1),
+        ("qwen3", {"head_dim": 48}, 2),
+    ],
+)
+def test_training_gives_the_logits_of_the_exported_head_in_the_engine(
+    family, settings, shared_layer, tmp_path, make_llm, monkeypatch
+):
+    model = tiny.make_model(family, num_hidden_layers=3, **settings)
+    name = tiny.save(tmp_path / "target", model)
+    target, texts, _ = write_texts(name, tmp_path, shared_layer)
+    first = first_weights([pack(texts, target)], target.spec, 0, lambda: True)
+    weights = {key: weight + 0.1 * torch.randn_like(weight) for key, weight in first.items()}  # so that all matter
+    counts = torch.randint(100, (tiny.VOCAB_SIZE,))
+    with closing(Folder(tmp_path / "head", {})) as folder:
+        write_head(folder, weights, target, counts, 200)
+
+    seen, logits = [], Head.logits
+    monkeypatch.setattr(Head, "logits", lambda head, hidden: seen.append(logits(head, hidden).clone()) or seen[-1])
+    speculation = {"model": str(tmp_path / "head"), "num_speculative_tokens": 3, "quantization": None}
+    prompt = tiny.prompt(20)
+    (output,) = make_llm(name, speculative_config=speculation).generate(prompt, SamplingParams(temperature=0))
+    expected = torch.cat(seen[:3])
+    token_ids = [*prompt["prompt_token_ids"], output.outputs[0].token_ids[0], *expected.argmax(1)[:2].tolist()]
+
+    states = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
+    states = torch.cat([states[index][0] for index in (-1, *target.recorded_layers)], dim=1)
+    text = replace(texts[0], token_ids=torch.tensor(token_ids), states=states, prompt_len=20)
+    drafts = Unrolled(weights, replace(target.spec, intermediate_size=128), pack([text], target))
+    rows = [drafts.step(keep)[0] for keep in (None, torch.tensor([True, True, False]), torch.tensor([True, False]))]
+    drafted = expected[0].isfinite()
+    assert drafted.sum() == 200
+    assert counts[drafted].min() >= counts[~drafted].max()
+    actual = torch.stack(rows) @ model.lm_head.weight[drafted].T
+    torch.testing.assert_close(actual, expected[:, drafted], rtol=1e-3, atol=1e-3)
+
+    config = json.loads((tmp_path / "head/config.json").read_text())
+    for hidden_keys in (("rope_parameters",), ("rope_theta", "rope_scaling")):
+        reader = LlamaConfig(**{key: value for key, value in config.items() if key not in hidden_keys})
+        assert reader.rope_parameters == model.config.rope_parameters
+
+
+def test_the_optimizer_solves_a_problem_whose_inputs_share_one_large_direction():
+    torch.manual_seed(0)
+    inputs, truth = torch.randn(256, 16) + 30 * torch.randn(256, 1), torch.randn(24, 16)
+
+    def error_after(make_step):
+        weight = torch.zeros(24, 16, requires_grad=True)
+        step = make_step(weight)
+        for number in range(1, 121):
+            (inputs @ (weight - truth).T).square().mean().backward()
+            step(number)
+            weight.grad = None
+        return (weight - truth).square().mean()
+
+    def rotated(weight):
+        optimizer = RotatedAdam({"weight": weight})
+        return lambda number: optimizer.step(number, 0.1, 0)
+
+    def plain(weight):
+        optimizer = torch.optim.Adam([weight], 0.1)
+        return lambda number: optimizer.step()
+
+    assert error_after(rotated) < 0.1 * error_after(plain)

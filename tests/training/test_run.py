@@ -1,0 +1,153 @@
+import json
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from hwspec import InvalidInputError
+from hwspec.training.folder import Folder
+from tests.training.runs import contents, progress, prompt_file, run
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    return prompt_file(tmp_path_factory.mktemp("prompts") / "prompts.txt")
+
+
+@pytest.fixture(scope="module")
+def finished(target, prompts, tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished")
+    run(target, output, 0.3, prompts=prompts)
+    return output
+
+
+@pytest.fixture
+def output(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "head")
+
+
+def test_a_stopped_run_keeps_its_text_and_its_optimizer(target, prompts, tmp_path):
+    output = tmp_path / "head"
+    writing = run(target, output, 1, stop_at=3.5, prompts=prompts)
+    assert writing.num_texts >= 16  # the whole batch, though it was cut short
+    assert (writing.num_steps, writing.held_out) == (0, None)
+    first_file = contents(output)["training/text-00000000.safetensors"]
+
+    training = run(target, output, 1, stop_at=26, prompts=prompts)
+    assert training.num_texts > writing.num_texts
+    assert training.num_steps > 1
+    assert contents(output)["training/text-00000000.safetensors"] == first_file
+    assert (output / "model.safetensors").exists()
+    files = map(load_file, sorted(output.glob("training/text-*")))
+    texts = [text for file in files for text in file["token_ids"].split(file["lengths"].tolist())]
+    assert len({tuple(text[:10].tolist()) for text in texts}) == training.num_texts  # no prompt came twice
+
+    state = load_file(output / "training/state.safetensors")
+    assert state["optimizer.fc.square"].any()
+    idle = run(target, output, 0.1, prompts=prompts)  # no time is left, so it only loads and saves
+    assert (idle.num_steps, idle.held_out) == (training.num_steps, None)
+    torch.testing.assert_close(load_file(output / "training/state.safetensors"), state, rtol=0, atol=0)
+
+    done = run(target, output, 1, prompts=prompts)
+    assert done.num_steps > training.num_steps
+    assert done.held_out
+    assert 0.95 < done.minutes == progress(output)["seconds"] / 60 <= 1
+
+
+def test_a_run_goes_on_with_the_same_target_at_another_path(target, prompts, output, tmp_path):
+    before = progress(output)
+    run(shutil.copytree(target, tmp_path / "moved"), output, 0.6, prompts=prompts)
+    assert all(progress(output)[key] > before[key] for key in ("writing_seconds", "training_seconds", "num_prompts"))
+
+
+def test_other_settings_are_refused_and_change_nothing(target, draft, prompts, output, tmp_path):
+    before = contents(output)
+    for model, options, cause in [
+        (draft, {"prompts": prompts}, "another target"),
+        (target, {"prompts": prompts, "kv_sharing_layer": 0}, "kv_sharing_layer=None"),
+        (target, {"prompts": prompt_file(tmp_path / "other.txt", 9)}, r"other prompts or text \(prompts.txt\)"),
+        (target, {}, "other prompts"),
+    ]:
+        with pytest.raises(InvalidInputError, match=cause):
+            run(model, output, 1, **options)
+    assert contents(output) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 2}, "version 2.*upgrade hwspec"),
+        ({"format": "another program's"}, "holds no training run"),
+        ({"progress": {"seconds": "many"}}, "run.json is damaged"),
+    ],
+)
+def test_a_run_file_that_cannot_be_followed_is_refused(change, cause, target, prompts, output):
+    path = output / "training/run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    before = contents(output)
+    with pytest.raises(InvalidInputError, match=cause):
+        run(target, output, 1, prompts=prompts)
+    assert contents(output) == before
+
+
+@pytest.mark.parametrize("name", ["state", "text-00000000"])
+def test_a_damaged_file_is_named_and_the_run_goes_on_without_it(name, target, prompts, output):
+    path = output / f"training/{name}.safetensors"
+    os.truncate(path, 2000)
+    with pytest.raises(InvalidInputError, match=f"{name}.safetensors is damaged"):
+        run(target, output, 0.5, prompts=prompts)
+    path.unlink()
+    assert run(target, output, 0.8, prompts=prompts).num_steps
+
+
+def test_a_folder_in_other_use_is_left_alone(target, tmp_path):
+    before = contents(Path(target))
+    with pytest.raises(InvalidInputError, match="holds no training run"):
+        run(target, Path(target), 1)
+    with pytest.raises(InvalidInputError, match="it is a file"):
+        run(target, Path(target, "config.json"), 1)
+    assert contents(Path(target)) == before
+    with closing(Folder(tmp_path, {})), pytest.raises(InvalidInputError, match="another run"):
+        run(target, tmp_path, 1)
+
+
+def test_a_full_disk_leaves_every_file_as_it_was(target, prompts, output, monkeypatch):
+    def fail(descriptor):
+        raise OSError(28, "No space left on device")
+
+    before = contents(output)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space left"):
+        run(target, output, 0.5, prompts=prompts)
+    assert contents(output) == before
+
+
+def test_the_text_stays_within_max_disk(target, prompts, tmp_path):
+    report = run(target, tmp_path, 0.5, prompts=prompts, max_disk=60_000 / 2**30)
+    assert 40_000 < sum(path.stat().st_size for path in tmp_path.glob("training/text-*")) <= 60_000
+    assert report.num_steps
+
+
+def test_version_1_has_these_files_and_tensors(finished):
+    """A change here needs a new version, and code that reads this one."""
+    names = {"config.json", "model.safetensors", "training/run.json", "training/state.safetensors"}
+    assert contents(finished).keys() == {*names, "training/text-00000000.safetensors"}
+    run_file = json.loads((finished / "training/run.json").read_text())
+    assert (run_file["format"], run_file["version"]) == ("hwspec-head-training", 1)
+    assert " ".join(run_file["progress"]) == "seconds writing_seconds training_seconds loading_seconds num_prompts"
+    assert " ".join(run_file["settings"]) == (
+        "target target_fingerprint state_layers kv_sharing_layer source source_fingerprint"
+    )
+    text = load_file(finished / "training/text-00000000.safetensors")
+    assert text.keys() == {"token_ids", "states", "lengths", "prompt_lengths"}
+    matrices, norms = ["fc", "q", "kv", "o", "gate_up", "down"], ["token_norm", "state_norm", "mlp_norm", "norm"]
+    assert load_file(finished / "training/state.safetensors").keys() == {
+        *("steps", "tokens"),
+        *(f"weights.{name}" for name in (*matrices, *norms, "state_scale", "final_scale")),
+        *(f"optimizer.{name}.{part}" for name in matrices + norms for part in ("mean", "square")),
+        *(f"optimizer.{name}.{part}" for name in matrices for part in ("basis", "covariance")),
+    }
