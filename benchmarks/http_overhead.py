@@ -41,7 +41,7 @@ def serving(model: str, speculation: str | None) -> Iterator[Endpoint]:
             server.terminate()
 
 
-def compare(llm: LLM, endpoint: Endpoint, concurrency: int, pairs: int, max_tokens: int) -> bool:
+def compare(llm: LLM, endpoint: Endpoint, concurrency: int, duration: float, max_tokens: int) -> bool:
     """Each batch of prompts runs both ways back to back, and the ways take turns to go first."""
     sampling = {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True}
     model, prompts = endpoint.first_model(), cycle(BUILTIN_PROMPTS)
@@ -54,16 +54,18 @@ def compare(llm: LLM, endpoint: Endpoint, concurrency: int, pairs: int, max_toke
         exchanges = run_load(endpoint, [request_body(model, prompt, True, sampling) for prompt in batch], concurrency)
         return [exchange.error or exchange.text for exchange in exchanges]
 
-    seconds: dict[object, list[float]] = {offline: [], over_http: []}
-    same = True
-    for pair in range(pairs + 1):
+    seconds = {offline: [], over_http: []}
+    for way in seconds:
+        way(["Warm up."])
+    same, pairs, end = True, 0, time.perf_counter() + duration
+    while pairs % 2 or time.perf_counter() < end:
         batch, texts = list(islice(prompts, concurrency)), []
-        for way in (offline, over_http) if pair % 2 else (over_http, offline):
+        for way in (offline, over_http) if pairs % 2 else (over_http, offline):
             start = time.perf_counter()
             texts.append(way(batch))
-            if pair:  # the first warms up
-                seconds[way].append(time.perf_counter() - start)
+            seconds[way].append(time.perf_counter() - start)
         same &= texts[0] == texts[1]
+        pairs += 1
     ratios = [a / b for a, b in zip(seconds[offline], seconds[over_http], strict=True)]
     offline_rate, http_rate = (pairs * concurrency * max_tokens / sum(each) for each in seconds.values())
     print(
@@ -80,7 +82,7 @@ def main() -> int:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--speculative-config", help="JSON")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--pairs", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=60, help="for each concurrency")
     parser.add_argument("--max-tokens", type=int, default=64)
     arguments = parser.parse_args()
     speculation = arguments.speculative_config
@@ -88,7 +90,7 @@ def main() -> int:
         serving(arguments.model, speculation) as endpoint,
         LLM(arguments.model, enable_prefix_caching=False, speculative_config=json.loads(speculation or "null")) as llm,
     ):
-        met = [compare(llm, endpoint, each, arguments.pairs, arguments.max_tokens) for each in arguments.concurrency]
+        met = [compare(llm, endpoint, each, arguments.seconds, arguments.max_tokens) for each in arguments.concurrency]
     return 0 if all(met) else 1
 
 

@@ -16,7 +16,7 @@ from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
 from hwspec.bench.prompt_files import Prompt, read_prompts
 from hwspec.cli import terminal
 from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
-from hwspec.cli.session import load
+from hwspec.cli.session import allow_many_connections, load
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
 
@@ -147,6 +147,7 @@ def _bench_server(
     from hwspec.cli.serving_table import print_serving_report
 
     endpoint = Endpoint(url, api_key_or_variable(api_key))
+    allow_many_connections()
     prompts: Sequence[Prompt | list[int]]
     if isinstance(workload, int):
         prompts = random_token_ids(count, workload, sampling["seed"])

@@ -11,7 +11,7 @@ import typer
 import hwspec
 from hwspec.bench.prompt_files import read_text
 from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
-from hwspec.cli.session import announce
+from hwspec.cli.session import allow_many_connections, announce
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
 
@@ -48,6 +48,7 @@ def serve(
         announce(model, llm)
         return llm
 
+    allow_many_connections()
     with _listen(host, port) as listener:
         from hwspec.server.run import run_server
 

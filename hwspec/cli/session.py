@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import resource
 import time
 from collections.abc import Generator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 import hwspec
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from hwspec.sampling.params import SamplingParams
 
 NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try --dtype float32"
+OPEN_FILES = 65536
 
 
 def load(model: str, options: Mapping[str, Any]) -> LLM:
@@ -34,6 +36,14 @@ def announce(model: str, llm: Frontend) -> None:
     if speculation := info.speculation:
         line += f", drafting with {speculation.draft.config.model if speculation.draft else speculation.method}"
     terminal.note(line)
+
+
+def allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is less than a server's queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        with suppress(ValueError, OSError):  # the system may have a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
 
 
 class StreamedAnswer:

@@ -27,7 +27,8 @@ from hwspec.server.protocol import ChatRequest, CompletionRequest, Generation
 from hwspec.server.streaming import send_events
 
 LARGE_BODY_BYTES = 64 * 1024
-WATCH_SECONDS = 0.1
+MAX_ECHOED_LOGPROBS = 2**22  # since n choices repeat them at no cost in steps
+WATCH_SECONDS = 0.25  # each look takes the interpreter's lock from the engine
 PING_SECONDS = 3  # for idle ranks to answer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Service:
     def __init__(self, llm: AsyncLLM, names: Sequence[str], max_queued: int, chat_template: str | None) -> None:
         self.llm, self.names, self.created = llm, names, int(time.time())
         self._chat_template = chat_template
+        if chat_template:  # a mistake in it is the operator's to see, and not each client's
+            llm._chat_reader(chat_template, True, False, None)([{"role": "user", "content": "Hello"}])
         self._capacity = llm.describe().max_num_seqs + max_queued
         self._num_choices = 0  # taken in and not yet ended
         self._num_responses = 0  # not yet sent to their end
@@ -129,7 +132,6 @@ class Service:
                     raise health.result()
         finally:
             health.cancel()
-            self._large_lane.shutdown(wait=False)
         if self._num_responses:
             logger.warning("ending %d requests that are still open", self._num_responses)
 
@@ -167,9 +169,14 @@ class Service:
                 "max_tokens",
                 "context_length_exceeded",
             )
-        if isinstance(body, CompletionRequest):
-            return checked, CompletionAnswer(body, model, prompts, self._speller)
-        return checked, ChatAnswer(body, model, prompts, self._speller)
+        if not isinstance(body, CompletionRequest):
+            return checked, ChatAnswer(body, model, prompts, self._speller)
+        if body.echo and body.logprobs is not None:
+            count = body.n * sum(len(prompt.token_ids) for prompt in prompts) * (body.logprobs + 1)
+            if count > MAX_ECHOED_LOGPROBS:
+                message = f"echo would return {count:,} logprobs, and the limit is {MAX_ECHOED_LOGPROBS:,}"
+                raise ApiError(400, f"{message}; lower n or logprobs, or send fewer prompts", "echo")
+        return checked, CompletionAnswer(body, model, prompts, self._speller)
 
     def _snapshot(self) -> Stats:
         """The engine does not yet know of requests that are being tokenized, or that came during this step."""

@@ -26,6 +26,7 @@ BAD_COMPLETIONS = [
     ({"prompt": "a" * 2**20}, "too long"),
     ({"prompt": "\ud800"}, "Unicode"),
     ({"prompt": ["a"] * 100, "n": 100}, "holds at most 1088"),
+    ({"prompt": ["a" * 250] * 8, "n": 128, "echo": True, "logprobs": 20}, "echo would return"),
     ({"max_tokens": 255}, "maximum context length is 256"),
     ({"max_tokens": -1}, "max_tokens must be"),
     ({"temperature": float("nan")}, "temperature must be"),
