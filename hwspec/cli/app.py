@@ -17,6 +17,7 @@ from hwspec.cli.chat import chat
 from hwspec.cli.generate import generate
 from hwspec.cli.plan import plan
 from hwspec.cli.serve import serve
+from hwspec.cli.train_head import train_head
 from hwspec.errors import EngineDeadError, InvalidInputError
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -24,6 +25,7 @@ app.command()(generate)
 app.command()(chat)
 app.command()(serve)
 app.command()(bench)
+app.command()(train_head)
 app.command()(plan)
 app.command()(backends)
 app.command()(check_backend)
