@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from hwspec import InvalidInputError
 from hwspec.training.folder import Folder
+from hwspec.training.learner import Learner
+from tests import heads
 from tests.training.runs import contents, progress, prompt_file, run
 
 
@@ -28,6 +30,21 @@ def finished(target, prompts, tmp_path_factory):
 @pytest.fixture
 def output(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "head")
+
+
+@pytest.mark.parametrize("kv_sharing_layer", [None, 1])
+def test_training_raises_held_out_acceptance(kv_sharing_layer, prompts, tmp_path, monkeypatch):
+    model, _ = heads.make_good_head(tmp_path)  # a target that can be learnt from a few thousand tokens
+    options = {"kv_sharing_layer": kv_sharing_layer, "max_num_seqs": 48, "max_tokens": 48, "temperature": 0.3}
+    trained = run(model, tmp_path / "trained", 1, prompts=prompts, **options).held_out
+    monkeypatch.setattr(Learner, "step", lambda learner, done: 0.0)
+    fitted = run(model, tmp_path / "fitted", 1, prompts=prompts, **options).held_out
+    assert fitted.num_prompts == 16
+    assert fitted.tokens_per_step > 1.5  # chance is 1.004
+    assert trained.tokens_per_step > fitted.tokens_per_step + 0.05
+    assert trained.accepted_by_position[1] > 1.5 * fitted.accepted_by_position[1]  # which only unrolling teaches
+    config = json.loads((tmp_path / "trained/config.json").read_text())
+    assert config.get("kv_sharing_mapping") == (kv_sharing_layer and {"0": kv_sharing_layer})
 
 
 def test_a_stopped_run_keeps_its_text_and_its_optimizer(target, prompts, tmp_path):
