@@ -34,7 +34,7 @@ class Target:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells this model from others and from its own fine-tunes, wherever its files are."""
+        """Tells this model from others and from its own fine-tunes, wherever its files are. Stored runs hold it."""
         digest, last = hashlib.sha256(), self.spec.num_layers - 1
         for name in ("model.norm", "model.layers.0.self_attn.v_proj", f"model.layers.{last}.mlp.down_proj"):
             digest.update(self._read(f"{name}.weight").float().numpy().tobytes())

@@ -1,0 +1,80 @@
+import json
+import signal
+from functools import partial
+
+import pytest
+
+from hwspec.training import run
+from hwspec.training.learner import Learner
+from tests.training.runs import Clock, progress
+
+
+@pytest.fixture
+def train_head(cli, target, tmp_path, monkeypatch):
+    train = run.train
+    monkeypatch.setattr(run, "train", lambda *given, started_at, **options: train(*given, clock=Clock(), **options))
+    limits = "--minutes 0.5 --max-tokens 8 --max-num-seqs 4 --device cpu".split()  # noqa: SIM905
+    return partial(cli, "train-head", "--model", target, "--output", tmp_path / "my head", *limits)
+
+
+def test_a_head_from_the_built_in_prompts_drafts_without_changing_the_text(train_head, cli, target, tmp_path):
+    result = train_head()
+    assert result.status == 0
+    assert "tokens per step" in result.out
+    assert f"--speculative-model '{tmp_path}/my head'" in result.out
+    generate = partial(cli, "generate", target, "--prompt", "Hello", "--temperature", 0, "--max-tokens", 20)
+    drafted = generate("--speculative-model", tmp_path / "my head", "--num-speculative-tokens", 2)
+    assert "draft tokens accepted" in drafted.err
+    assert drafted.out == generate().out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_work_and_the_same_command_goes_on(number, train_head, tmp_path, monkeypatch):
+    step, handler = Learner.step, signal.getsignal(number)
+
+    def step_and_signal(learner, done):
+        if learner.num_steps == 2:
+            signal.raise_signal(number)
+        return step(learner, done)
+
+    monkeypatch.setattr(Learner, "step", step_and_signal)
+    stopped = train_head()
+    assert (stopped.status, stopped.out) == (128 + number, "")
+    assert signal.getsignal(number) is handler
+    assert progress(tmp_path / "my head")["training_seconds"]
+    resumed = train_head("--json")
+    assert "resuming" in resumed.err
+    assert json.loads(resumed.out)["num_steps"] > 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--minutes nan", "minutes must be a number above 0"),
+        ("--minutes 0.001", "raise --minutes"),
+        ("--kv-sharing-layer 2", "a layer from 0 to 1"),
+        ("--prompts missing.txt", "cannot read missing.txt"),
+        ("--prompts a --text b", "not both"),
+    ],
+)
+def test_a_mistake_is_named(flags, cause, train_head, tmp_path):
+    result = train_head(*flags.split())
+    assert result.status == 2
+    assert cause in result.err
+    assert not list(tmp_path.glob("my head/*"))
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cuda", {"memory": 1 / 16}),
+        ("neuron", {"batch_buckets": [4], "width_buckets": [1, 64], "context_buckets": [256]}),
+    ],
+)
+def test_it_trains_on_the_emulated_backends(device, options, train_head):
+    options = json.dumps({"runtime": "emulated", **options})
+    result = train_head("--device", device, "--device-options", options, "--kv-sharing-layer", 1, "--json")
+    assert result.status == 0, result.err
+    report = json.loads(result.out)
+    assert report["num_steps"]
+    assert report["held_out"]["num_drafts"]
