@@ -121,17 +121,15 @@ def test_int8_weights_are_within_half_a_step_of_their_group(instruction_set):
 
 
 @every_set
-def test_int4_weights_take_16_values_a_group_and_beat_rounding_to_nearest(instruction_set):
+def test_int4_weights_are_the_nearest_of_their_groups_16_steps(instruction_set):
     weight = torch.randn(37, 1000) * 10.0 ** torch.randint(-25, 25, (37, 1))
     weight[:, 32:64] *= 100
     ops = make_ops(instruction_set, quantization="int4")
     groups, stored = in_groups(weight).double(), in_groups(stored_weight(ops, ops.matrix(weight))).double()
-    assert max(len(group.unique()) for group in stored.flatten(0, 1)) == 16
-    step = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
-    rounded = (groups / step).round().clamp(-8, 7) * step
-    error, plain_error = (((values - groups) / step).square().mean((1, 2)) for values in (stored, rounded))
-    assert (error < plain_error).all()
-    assert error.mean() < 0.91 * plain_error.mean()
+    step = (groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8).bfloat16().double()
+    steps = stored / step
+    assert torch.equal(steps, steps.round().clamp(-8, 7))
+    assert ((steps - (groups / step).clamp(-8, 7)).abs() <= 0.5001).all()
 
 
 @every_set

@@ -5,12 +5,11 @@ constexpr float kLeastScale = 1e-36f;  // its inverse is finite
 // Unrolling a group speeds up AVX2's short steps by a tenth, but takes long to compile.
 constexpr int kUnrolledSteps = kLanes == 8 ? kChunk / 4 : 1;
 
-HWSPEC_INLINE Floats nearest(Floats v) { return v + kRounder - kRounder; }
 HWSPEC_INLINE Ints nearest_ints(Floats v) { return Ints(v + kRounder) - Ints(splat(kRounder)); }
 
-// A coding says how one vector of outputs, [kChunk] floats kPanel apart, becomes integers:
+// A coding says how the groups of one vector of outputs become integers:
 //   kBits, kOffset     the stored integer is the signed one plus kOffset
-//   scale, limit       the bfloat16 step of each output, and the nearest value that an integer can take
+//   scale, limit       the bfloat16 step for a group's extreme weight, and steps held to the integers' range
 //   put, get           four inputs of one half of a panel, as a byte each
 //   start, dot, total  a sum of one group's products
 
@@ -19,7 +18,7 @@ struct Int8 {
     static constexpr int kBits = 8, kOffset = kByteOffset, kTemporaries = 8;
 
     // Rounding the scale up to a bfloat16 before use keeps its error out of the weights.
-    static HWSPEC_INLINE Floats scale(const float*, Floats extreme) {
+    static HWSPEC_INLINE Floats scale(Floats extreme) {
         return Floats((Words(larger(magnitude(extreme) / 127.0f, splat(kLeastScale))) + 0xFFFF) & 0xFFFF0000);
     }
 
@@ -35,26 +34,11 @@ struct Int8 {
 struct Int4 {
     static constexpr int kBits = 4, kOffset = 8, kTemporaries = 4;
 
-    // The extreme weight goes to the negative end, which has one step more. Of several ways to round the others, the
-    // one whose least-squares scale leaves the smallest error wins.
-    static HWSPEC_INLINE Floats scale(const float* columns, Floats extreme) {
-        static constexpr float kReaches[] = {8.0f, 8.4f, 7.6f, 8.8f, 7.2f, 6.8f};
-        const Floats inverse = -1.0f / (magnitude(extreme) < kLeastScale ? splat(1.0f) : extreme);
-        Floats units[kChunk], best = {}, best_scale = {};
-        for (int k = 0; k < kChunk; ++k) units[k] = load(columns + k * kPanel) * inverse;
-        for (const float reach : kReaches) {
-            Floats products = {}, squares = {};
-            for (int k = 0; k < kChunk; ++k) {
-                const Floats steps = nearest(limit(units[k] * reach));
-                products += steps * units[k];
-                squares += steps * steps;
-            }
-            const Floats scale = Floats(to_bfloat16(products / squares * -extreme) << 16), step = scale * inverse;
-            const Floats explained = step * (2.0f * products - step * squares);
-            best_scale = explained > best ? scale : best_scale;
-            best = larger(best, explained);
-        }
-        return magnitude(best_scale) > kLeastScale ? best_scale : splat(0x1p-119f);
+    // The extreme weight goes to the negative end, which has one step more, and stays exact. Scales that give it up for
+    // a smaller squared error make a worse model.
+    static HWSPEC_INLINE Floats scale(Floats extreme) {
+        const Floats scale = Floats(to_bfloat16(extreme / -8.0f) << 16);
+        return magnitude(scale) > kLeastScale ? scale : splat(0x1p-119f);
     }
 
     static HWSPEC_INLINE Floats limit(Floats steps) {
@@ -97,7 +81,7 @@ struct IntegerFormat {
                 poison += v * 0.0f;
             }
             const Floats extreme = highest > -lowest ? highest : lowest;
-            const Floats scale = Coding::scale(columns, extreme), inverse = 1.0f / scale;
+            const Floats scale = Coding::scale(extreme), inverse = 1.0f / scale;
             scales[half] = (extreme != 0.0f ? scale : Floats{}) + poison;
             for (int k = 0; k < kChunk; k += 4) {
                 Words bytes = {};
