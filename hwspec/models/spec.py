@@ -121,12 +121,12 @@ def read_spec(folder: Path) -> ModelSpec:
 def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelSpec:
     """The spec for the contents of the config at `path`, and of the generation config beside it."""
     try:
-        return _spec(_complete(raw), generation)
+        return _spec(complete_config(raw), generation)
     except Exception as error:  # transformers reports a bad field with exceptions of many kinds
         raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from error
 
 
-def _complete(raw: dict[str, Any]) -> Any:
+def complete_config(raw: dict[str, Any]) -> Any:
     """Check the family, then let transformers supply its defaults and settle the several spellings of RoPE."""
     from transformers import AutoConfig
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from hwspec.errors import InvalidInputError
 from hwspec.models.head_spec import default_state_layers
 from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.spec import _complete, read_json
+from hwspec.models.spec import complete_config, read_json
 from hwspec.options import refusal
 from hwspec.workers.model_worker import ModelWorker
 
@@ -26,7 +26,7 @@ class Target:
         self._read = worker.open_weights()
         self.name, self.spec, self.shared_layer = worker.config.model, worker.spec, shared_layer
         self.device = worker.state_device  # the host, for a device with static shapes
-        self.config = _complete(read_json(worker.source.fetch("config.json") / "config.json"))
+        self.config = complete_config(read_json(worker.source.fetch("config.json") / "config.json"))
         if shared_layer is not None and shared_layer >= self.spec.num_layers:
             raise refusal("kv_sharing_layer", f"a layer from 0 to {self.spec.num_layers - 1}", shared_layer)
         self.state_layers = default_state_layers(self.spec.num_layers)
