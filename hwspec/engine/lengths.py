@@ -16,14 +16,16 @@ from hwspec.workers.info import SpeculationInfo
 from hwspec.workers.messages import StepResult, Work
 
 PROBE_SHARE = 0.008  # of plain steps' time, spent on finding out whether drafting pays again
+FIRST_PROBES = 8  # need not be earned, since the first timings are cold and would price every later probe
 MARGIN = 0.04  # the best of many noisy estimates flatters, so a plan must beat plain decoding by this share
 LOOKUP_MARGIN = 0.2  # the same for a lookup, in tokens
 WEAK_SHARE = 0.4  # a level that gains less than this share of the best request's deepest is not drafted
 SURE = 0.7  # the most tokens that a level past the plan can be expected to yield
 HORIZON = 256  # the most further tokens of a request that are counted on to repay a catch-up
-FIRST_GUESS, FIRST_LOOKUP_GUESS, GUESS_WEIGHT = 0.7, 0.8, 2  # acceptance before any is seen
+FIRST_GUESS, FIRST_LOOKUP_GUESS, GUESS_WEIGHT = 0.7, 0.8, 6  # acceptance before any is seen, and its weight in tokens
 PEER_WEIGHT = 6  # in tokens: how far the engine's acceptance counts in a request's own
 ENGINE_MEMORY, REQUEST_MEMORY = 0.99, 0.92  # the weight that a tally keeps at each new draft
+IDLE_MEMORY = 0.97  # the same for a request at each step without a draft, so that bad luck does not last
 LOOKUP_MEMORY = 0.99  # the same at each step, so that lookups which went badly get another try
 
 
@@ -86,6 +88,7 @@ class AutoLength:
         self._overhead = 0.0  # of a step, outside the worker
         self._drafts, self._lookups = Tally(), Tally()
         self._probe_credit = 0.0  # seconds
+        self._first_probes = FIRST_PROBES
 
     def choose(self, reaches: dict[Sequence, int], lookup_reaches: dict[Sequence, int], batch_size: int) -> Lengths:
         if not self._target:
@@ -127,7 +130,9 @@ class AutoLength:
             depth, accepted = outcome.draft_width // self._topk, len(outcome.token_ids) - 1
             target_tokens += item.num_tokens + outcome.draft_width
             sequence.lookups.fade(LOOKUP_MEMORY)
-            if depth:
+            if not depth:
+                sequence.drafts.fade(IDLE_MEMORY)
+            else:
                 engine, own = (
                     (self._lookups, sequence.lookups) if outcome.looked_up else (self._drafts, sequence.drafts)
                 )
@@ -208,6 +213,9 @@ class AutoLength:
         if not reaches:
             return {}
         sequence = min(reaches, key=lambda sequence: sequence.draft_lag)
+        if self._first_probes and not self._catch_up_seconds(sequence):
+            self._first_probes -= 1
+            return {sequence: 1}
         scoring = self._step_seconds(batch_size + self._topk) - self._step_seconds(batch_size)
         cost = self._catch_up_seconds(sequence) + float(self._draft(2)) + scoring
         self._probe_credit = min(self._probe_credit + PROBE_SHARE * self._step_seconds(batch_size), 2 * cost)
@@ -223,9 +231,8 @@ class AutoLength:
         # Where a draft model is nearly always right, the text is likely being copied.
         drafted = self._chances(reaches)
         usual = np.maximum(self._lookups.chance(FIRST_LOOKUP_GUESS, GUESS_WEIGHT), drafted)
-        chances = np.array([s.lookups.chance(guess, PEER_WEIGHT) for s, guess in zip(reaches, usual, strict=True)])[
-            :, None
-        ]
+        guesses = zip(reaches, usual, strict=True)
+        chances = np.array([sequence.lookups.chance(guess, PEER_WEIGHT) for sequence, guess in guesses])[:, None]
         own = np.array([depths.get(sequence, 0) for sequence in reaches])[:, None]
         lengths = np.arange(1, max(reaches.values()) + 1)
         given_up = (drafted[:, None] ** lengths * (lengths <= own)).sum(axis=1, keepdims=True)

@@ -65,6 +65,22 @@ def test_a_useless_draft_costs_little(cost, useless):
     assert cost(useless, 1, "auto", 8)[0] < 1.025 * cost(useless, 1, 0, 8)[0]
 
 
+def test_a_slow_first_draft_does_not_end_drafting(make_llm, target, draft):
+    class Cold(Priced):
+        is_warm = False
+
+        def collect(self):
+            result = super().collect()
+            if self.is_warm or not any(each.draft_width for each in result.results):
+                return result
+            self.is_warm = True
+            return replace(result, seconds=result.seconds + 900, draft_seconds=result.draft_seconds + 900)
+
+    llm = make_llm(Cold(CPUWorker(WorkerConfig(target)), draft))
+    (output,) = llm.generate(tiny.prompt(1), greedy(temperature=1, seed=0, max_tokens=100))
+    assert output.metrics.num_drafts > 30
+
+
 def test_no_draft_prefill_while_off_and_probes_notice_when_drafting_pays_again(make_llm, target):
     executor = Priced(CPUWorker(WorkerConfig(target)), target)
     llm, spy = make_llm(executor), executor.spy
