@@ -24,16 +24,20 @@ def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int,
         raise InvalidInputError(
             f"prompt_embeds comes alone, or with both prompt_token_ids and embeds_mask; got {', '.join(prompt)}"
         )
-    rows = _tensor(prompt, "prompt_embeds")
-    rows = rows[0] if rows.dim() == 3 and len(rows) == 1 else rows  # transformers' batch of one
+    rows = _tensor(prompt, "prompt_embeds", 2)
     if rows.dim() != 2 or rows.shape[1] != info.hidden_size or not rows.is_floating_point():
         raise InvalidInputError(
             f"prompt_embeds must be floats of shape [tokens, {info.hidden_size}], not {_kind(rows)}"
         )
     has_token_ids = "prompt_token_ids" in prompt
     if has_token_ids:
-        token_ids = token_id_tuple("prompt_token_ids", prompt["prompt_token_ids"])
-        positions = _marked(_tensor(prompt, "embeds_mask"), len(token_ids))
+        token_ids = token_id_tuple("prompt_token_ids", _tensor(prompt, "prompt_token_ids", 1).tolist())
+        positions = _marked(_tensor(prompt, "embeds_mask", 1), len(token_ids))
+        given = set(positions.tolist())  # processors mark them with ids that the model lacks, such as -200
+        token_ids = tuple(
+            PLACEHOLDER if index in given and not 0 <= token < info.vocab_size else token
+            for index, token in enumerate(token_ids)
+        )
     else:
         token_ids, positions = (PLACEHOLDER,) * len(rows), torch.arange(len(rows))
     if len(rows) not in (len(positions), len(token_ids)):
@@ -49,12 +53,16 @@ def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int,
     return token_ids, PromptEmbeds(positions.numpy(), rows.numpy(), has_token_ids)
 
 
-def _tensor(prompt: Mapping[str, Any], name: str) -> torch.Tensor:
+def _tensor(prompt: Mapping[str, Any], name: str, dimensions: int) -> torch.Tensor:
+    """A field as a tensor, out of any batch of one that transformers has put it in."""
     value = prompt[name]
     try:
-        return value.detach() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
-    except (TypeError, ValueError):
+        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+            value = torch.stack(value)
+        tensor = value.detach() if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError, RuntimeError):
         raise InvalidInputError(f"{name} must be a tensor or an array of numbers, not {type(value).__name__}") from None
+    return tensor[0] if tensor.dim() == dimensions + 1 and len(tensor) == 1 else tensor
 
 
 def _marked(mask: torch.Tensor, num_tokens: int) -> torch.Tensor:

@@ -52,9 +52,15 @@ def test_each_way_to_write_the_rows_is_the_same_prompt(plain):
         MIXED | {"prompt_embeds": ROWS[MASK]},
         MIXED | {"prompt_embeds": ROWS.double()[None].requires_grad_(), "embeds_mask": MASK.long()},
         MIXED | {"prompt_embeds": ROWS.masked_fill(~MASK[:, None], torch.nan).numpy(), "embeds_mask": MASK.tolist()},
+        {
+            "prompt_token_ids": torch.tensor([IDS]).masked_fill(MASK, -200),
+            "prompt_embeds": ROWS,
+            "embeds_mask": MASK[None],
+        },
+        MIXED | {"prompt_embeds": list(ROWS.clone().requires_grad_())},
     ]
     first, *others = tokens(plain.generate(forms, greedy()))
-    assert others == [first] * 3
+    assert others == [first] * 5
     unmasked = MIXED | {"embeds_mask": np.zeros(21, bool)}
     one, other = tokens(plain.generate([unmasked, {"prompt_token_ids": IDS}], greedy()))
     assert one == other != first
