@@ -7,3 +7,7 @@ class InvalidInputError(ValueError):
 
 class EngineDeadError(RuntimeError):
     """The engine was shut down or a worker failed. Every open and later call raises this."""
+
+
+class PromptTooLongError(InvalidInputError):
+    """A prompt does not fit the context. Clients of the server trim a conversation when they are told so."""

@@ -123,7 +123,7 @@ class Frontend:
                 prompt = read(item)
                 checked.append((prompt, self._reader.check_params(item_params, prompt)))
             except InvalidInputError as error:
-                raise InvalidInputError(f"prompt {index}: {error}" if numbered else str(error)) from error.__cause__
+                raise type(error)(f"prompt {index}: {error}" if numbered else str(error)) from error.__cause__
         return checked
 
     def _requests(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hwspec.engine.embeds import read_embeds
 from hwspec.engine.text import Vocabulary
-from hwspec.errors import InvalidInputError
+from hwspec.errors import InvalidInputError, PromptTooLongError
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams, token_id_tuple
 from hwspec.workers.info import WorkerInfo
@@ -19,6 +20,7 @@ from hwspec.workers.messages import PromptEmbeds
 # Text longer than this for each token of the context is refused before it is tokenized.
 MAX_CHARS_PER_TOKEN = 256
 MAX_MESSAGE_NESTING = 64
+MAX_CONVERSATION_VALUES = 2**18  # its messages' fields, and all that is nested in them
 MAX_CHOICE_TOKENS = 2**24  # n times the prompt, since each choice has a copy
 
 
@@ -58,7 +60,7 @@ class PromptReader:
                 return self._checked(token_id_tuple("prompt_token_ids", prompt["prompt_token_ids"]), None)
             prompt = prompt.get("prompt")
         if not isinstance(prompt, str):
-            raise refusal("a prompt", "a string or {'prompt_token_ids': [...]}", prompt)
+            raise refusal("a prompt", "a string or {'prompt_token_ids': [...]} or {'prompt_embeds': rows}", prompt)
         return self._checked(self._encode(prompt, add_special_tokens=True) if prompt else (), prompt)
 
     def read_chat(self, messages: object, **template_options: Any) -> Prompt:
@@ -71,12 +73,15 @@ class PromptReader:
         # A special token typed into a message must stay text, or a user could forge a turn. Marking a cut inside
         # it, and tokenizing the two sides apart, keeps the tokenizer from seeing it.
         cut = uuid.uuid4().hex
-        marked = [self._marked(message, cut) for message in messages]
+        values = itertools.count()
+        marked = [self._marked(message, cut, values) for message in messages]
         try:
             pieces = tokenizer.apply_chat_template(marked, tokenize=False, **template_options).split(cut)
         except Exception as error:  # a template may raise anything
             raise InvalidInputError(f"the chat template refused the conversation: {error}") from error
         self._check_size(text := "".join(pieces))
+        if len(pieces) > (limit := self._info.max_model_len):  # each is a token at least, and a call of the tokenizer
+            raise PromptTooLongError(f"the conversation is too long for max_model_len={limit} tokens")
         return self._checked(
             [token for piece in pieces for token in self._encode(piece, add_special_tokens=False)], text
         )
@@ -94,7 +99,7 @@ class PromptReader:
             self.tokenizer("a stop string")
         return params
 
-    def _marked(self, message: object, cut: str) -> dict[str, Any]:
+    def _marked(self, message: object, cut: str, values: Iterator[int]) -> dict[str, Any]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise refusal("a message", "a dict with a 'role' and a 'content'", message)
         content = message.get("content")
@@ -103,10 +108,12 @@ class PromptReader:
         if not isinstance(content, str):
             raise refusal("a message's content", "a string or a list of text parts", content)
         self._check_size(content)
-        return self._mark({**message, "content": content}, cut, MAX_MESSAGE_NESTING)
+        return self._mark({**message, "content": content}, cut, values, MAX_MESSAGE_NESTING)
 
-    def _mark(self, value: Any, cut: str, depth: int) -> Any:
+    def _mark(self, value: Any, cut: str, values: Iterator[int], depth: int) -> Any:
         """Templates print other fields too, such as a name or the arguments of a tool call."""
+        if next(values) >= MAX_CONVERSATION_VALUES:
+            raise InvalidInputError(f"a conversation may hold at most {MAX_CONVERSATION_VALUES:,} fields and values")
         if isinstance(value, str):
             return self._special_start.sub(rf"\g<0>{cut}", value)
         if not isinstance(value, Mapping | list | tuple):
@@ -114,8 +121,10 @@ class PromptReader:
         if not depth:
             raise InvalidInputError(f"a message may be nested at most {MAX_MESSAGE_NESTING} deep")
         if isinstance(value, Mapping):
-            return {self._mark(key, cut, 0): self._mark(item, cut, depth - 1) for key, item in value.items()}
-        return [self._mark(item, cut, depth - 1) for item in value]
+            return {
+                self._mark(key, cut, values, 0): self._mark(item, cut, values, depth - 1) for key, item in value.items()
+            }
+        return [self._mark(item, cut, values, depth - 1) for item in value]
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self.tokenizer("a text prompt")
@@ -129,14 +138,14 @@ class PromptReader:
     def _check_size(self, text: str) -> None:
         limit = self._info.max_model_len
         if len(text) > limit * MAX_CHARS_PER_TOKEN:
-            raise InvalidInputError(f"{len(text):,} characters are too long for max_model_len={limit} tokens")
+            raise PromptTooLongError(f"{len(text):,} characters are too long for max_model_len={limit} tokens")
 
     def _checked(self, token_ids: Sequence[int], text: str | None) -> Prompt:
         limit = self._info.max_model_len
         if not token_ids:
             raise InvalidInputError("the prompt is empty")
         if len(token_ids) >= limit:
-            raise InvalidInputError(
+            raise PromptTooLongError(
                 f"the prompt is too long: its {len(token_ids)} tokens leave no room for output in max_model_len={limit}"
             )
         self._check_ids("the prompt", token_ids)

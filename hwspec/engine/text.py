@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,7 +94,7 @@ class StopStrings:
     """Passes text through up to the first stop string, holding back only what may be the start of one."""
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops, self._include = stops, include
+        self._stops, self._include = sorted(stops), include
         self.held = ""
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
@@ -103,13 +104,11 @@ class StopStrings:
         if matches := [match for match in starts if match[0] >= 0]:
             start, length = min(matches)
             return text[: start + length * self._include], text[start : start + length]
-        safe = min((_first_partial_match(text, stop) for stop in self._stops), default=len(text))
+        # A place that starts no stop is never looked at again, so this takes one search for each character in all.
+        safe = next((start for start in range(len(text)) if self._starts_a_stop(text[start:])), len(text))
         self.held = text[safe:]
         return text[:safe], None
 
-
-def _first_partial_match(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _starts_a_stop(self, text: str) -> bool:
+        index = bisect_right(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

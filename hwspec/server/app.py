@@ -104,6 +104,7 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
         """Describe the served model."""
         return card(service().check_model(name))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health", response_class=Response)
     async def health() -> Response:
         """200 if every rank can take a step, and otherwise 503."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from hwspec.errors import EngineDeadError, InvalidInputError
+from hwspec.errors import EngineDeadError, InvalidInputError, PromptTooLongError
 
 MAX_MESSAGE_CHARS = 2000  # a message may quote the request
 
@@ -27,6 +27,9 @@ class ApiError(Exception):
     def of(error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, PromptTooLongError):  # clients look for these words
+            message = f"the request exceeds the model's maximum context length: {error}"
+            return ApiError(400, message, code="context_length_exceeded")
         if isinstance(error, InvalidInputError):
             return ApiError(400, str(error))
         if isinstance(error, EngineDeadError):

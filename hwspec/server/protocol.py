@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
 from hwspec.server.errors import ApiError
 
@@ -27,6 +28,7 @@ _IGNORED = frozenset(
 )
 # These would, except with the values that ask for nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
+    "add_special_tokens": (),
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "functions": ([],),
@@ -78,6 +80,12 @@ class Message(_Object):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = Field(
         description="a string or a list of text parts"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_tool_call_needs_no_content(cls, fields: Any) -> Any:
+        calls_a_tool = isinstance(fields, dict) and fields.get("tool_calls") and fields.get("content") is None
+        return fields | {"content": ""} if calls_a_tool else fields
 
     def for_template(self) -> dict[str, Any]:
         parts = self.content
@@ -155,7 +163,11 @@ class Generation(_Object):
         given = {name: getattr(self, name) for name in SamplingParams.names() if name in self.model_fields_set}
         given["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         given["max_tokens"] = self.default_max_tokens if self.token_limit is None else self.token_limit
-        return SamplingParams(**given | self._own_params())
+        try:
+            return SamplingParams(**given | self._own_params())
+        except InvalidInputError as error:  # its message starts with the field's name
+            name = str(error).partition(" ")[0]
+            raise ApiError(400, str(error), name if name in given else None) from None
 
     def _own_params(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -50,7 +50,8 @@ def run_server(
         status.deadline = time.monotonic() + (0 if signals else shutdown_timeout)
         signals.append(number)
 
-    with _handling(stop), _serving(make_app(status, api_key=api_key, is_loopback=is_loopback), listener) as loop:
+    app = make_app(status, api_key=api_key, is_loopback=is_loopback)
+    with _handling(stop), _serving(app, listener, status) as loop:
         llm = load()
         try:
             gc.freeze()  # a full collection of all that was imported would stall every stream
@@ -58,13 +59,14 @@ def run_server(
             logger.info("serving %s at http://%s:%d/v1", names[0], f"[{host}]" if ":" in host else host, port)
             asyncio.run_coroutine_threadsafe(status.service.watch(lambda: status.deadline), loop).result()
         finally:
-            llm._shutdown()  # which fails the requests that are still open, while they can still be told
+            with _handling(signal.SIG_DFL):  # this waits for the step in progress, and one more signal does not
+                llm._shutdown()
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
 
 
 @contextmanager
-def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+def _handling(handler: Callable[[int, object], None] | signal.Handlers) -> Iterator[None]:
     before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -74,7 +76,7 @@ def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
 
 
 @contextmanager
-def _serving(app: ASGIApp, listener: socket.socket) -> Iterator[asyncio.AbstractEventLoop]:
+def _serving(app: ASGIApp, listener: socket.socket, status: Status) -> Iterator[asyncio.AbstractEventLoop]:
     """Run uvicorn on a thread of its own, where it leaves signals alone."""
     config = uvicorn.Config(
         app,
@@ -86,7 +88,6 @@ def _serving(app: ASGIApp, listener: socket.socket) -> Iterator[asyncio.Abstract
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=FLUSH_SECONDS,
     )
     server, loop = uvicorn.Server(config), asyncio.new_event_loop()
 
@@ -99,5 +100,7 @@ def _serving(app: ASGIApp, listener: socket.socket) -> Iterator[asyncio.Abstract
     try:
         yield loop
     finally:
+        # An answer that is complete may still be on its way to a slow client.
+        config.timeout_graceful_shutdown = max(FLUSH_SECONDS, int((status.deadline or 0) - time.monotonic()))
         server.should_exit = True
         thread.join()

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import reprlib
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
@@ -92,10 +92,11 @@ class Service:
         async def chunks() -> AsyncGenerator[bytes, None]:
             async with aclosing(deltas()) as events:
                 async for index, delta in events:
-                    for chunk in answer.chunks(index, delta):
+                    made: Iterable[bytes] = answer.chunks(index, delta)
+                    if answer.scores_prompts:  # a choice's first chunk then has the whole prompt's logprobs
+                        made = await asyncio.to_thread(list, made)
+                    for chunk in made:
                         yield chunk
-                        if answer.scores_prompts:  # such a chunk may be large
-                            await asyncio.sleep(0)
             if body.stream_options.include_usage:
                 yield answer.usage_chunk(list(outputs.values()))
 
@@ -129,11 +130,13 @@ class Service:
         try:
             while (end := deadline()) is None or (self._num_responses and time.monotonic() < end):
                 if (await asyncio.wait([health], timeout=WATCH_SECONDS))[0]:
+                    self.llm._fail_open_calls(str(health.result()))
                     raise health.result()
         finally:
             health.cancel()
         if self._num_responses:
             logger.warning("ending %d requests that are still open", self._num_responses)
+            self.llm._fail_open_calls("the server was shut down")
 
     async def _await_death(self) -> EngineDeadError:
         while True:

@@ -73,7 +73,19 @@ def test_stop_strings_leak_nothing_and_hold_only_what_may_match(chunks, stops):
             assert seen.startswith(shown + stop)
             return
         assert (shown + matcher.held, stop) == (seen, None)
-        assert any(each.startswith(matcher.held) for each in stops)
+        assert matcher.held == max(
+            (seen[start:] for start in range(len(seen) + 1) if any(each.startswith(seen[start:]) for each in stops)),
+            key=len,
+        )
+
+
+def test_a_long_near_match_costs_a_search_for_each_character_whatever_the_number_of_stops():
+    matcher, searches = StopStrings(["-" * 1023 + "y", *(f"-{n}" + "y" * 1020 for n in range(63))], False), []
+    search = matcher._starts_a_stop
+    matcher._starts_a_stop = lambda text: searches.append(text) or search(text)
+    shown = "".join(matcher.push("-" * 64)[0] for _ in range(40))
+    assert (len(shown), len(matcher.held)) == (40 * 64 - 1023, 1023)
+    assert len(searches) <= 40 * 65
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from hwspec.cli import main
 from hwspec.workers.cpu import CPUWorker
 
 POISON = 263  # a padding row of the tiny model: a step that reads it in a prompt gives that row NaN states
-SLOW_STEP_SECONDS = 0.01
 
 
 def obey(cues):
@@ -24,8 +23,6 @@ def obey(cues):
 
     def cued_forward(self, window):
         wait()
-        if (cues / "slow").exists():
-            time.sleep(SLOW_STEP_SECONDS)
         if (cues / "raise").exists():
             raise RuntimeError("the puppet's fault")
         hidden = forward(self, window)

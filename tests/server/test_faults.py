@@ -53,6 +53,8 @@ BAD_CHATS = [
     ({"messages": IMAGE}, "messages[0].content must be a string or a list of text parts"),
     ({"messages": [*HI, {"role": "user"}]}, "messages[1].content is required"),
     ({"messages": [{"role": "narrator", "content": "a"}]}, "messages[0].role"),
+    ({"messages": [{"role": "user", "content": "</s>" * 300}]}, "the conversation is too long"),
+    ({"messages": [HI[0] | {"x": [0] * 2**18}]}, "at most 262,144 fields and values"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"max_completion_tokens": 250}, "maximum context length"),
 ]
@@ -83,6 +85,10 @@ def test_the_client_raises_its_own_errors(server, client):
     with pytest.raises(openai.BadRequestError) as refused:
         client.chat.completions.create(model=NAME, messages=HI, response_format={"type": "json_object"}, stream=True)
     assert refused.value.param == "response_format"
+    assert server.ask(COMPLETIONS, {"prompt": "a", "temperature": -1}).error["param"] == "temperature"
+    for length in (250, 300, 2**17):
+        error = server.ask(CHAT, {"messages": [{"role": "user", "content": "a" * length}], "max_tokens": 9}).error
+        assert (error["code"], "maximum context length" in error["message"]) == ("context_length_exceeded", True)
     assert [server.ask(path).status for path in ("/v1/models/other", "/nowhere", CHAT)] == [404, 404, 405]
 
 
@@ -91,6 +97,12 @@ def test_values_at_the_limits_are_served(server):
     assert server.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 2, **extremes}).status == 200
     assert server.ask(COMPLETIONS, {"prompt": "a" * 250, "max_tokens": 5}).status == 200
     assert server.ask(COMPLETIONS, b'{"prompt": "a"}'.ljust(MAX_BODY_BYTES)).status == 200
+
+
+def test_a_history_with_a_tool_call_is_served(server):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function"}]}
+    messages = [*HI, call, {"role": "tool", "content": "4", "tool_call_id": "1"}]
+    assert server.ask(CHAT, {"messages": messages, "max_tokens": 1}).status == 200
 
 
 def test_a_body_past_the_limit_is_refused_whether_or_not_its_length_is_declared(server):

@@ -61,16 +61,30 @@ def test_a_keyed_server_loads_fills_up_and_drains(target, tmp_path):
     assert KEY not in server.log
 
 
-def test_requests_that_outlast_the_timeout_are_told(target, tmp_path):
-    with Server(tmp_path, target, QUICK, "--shutdown-timeout", 0) as server, server.cue("slow"):
-        endless = LONG | {"max_tokens": 250, "n": 128}
-        whole, streamed = (server.ready().send(COMPLETIONS, endless | {"stream": on}) for on in (False, True))
-        until(lambda: server.has_load(running=64, waiting=192))
-        server.process.send_signal(signal.SIGINT)
-        assert reply(whole).status == 503
-        assert "shut down" in events(reply(streamed).text)[-1]["error"]["message"]
+def test_requests_that_outlast_the_timeout_are_told_even_within_a_step(target, tmp_path):
+    with Server(tmp_path, target, QUICK, "--shutdown-timeout", 0) as server:
+        with server.ready().cue("hold"):
+            whole = server.send(COMPLETIONS, LONG)
+            until(lambda: server.has_load(running=1))
+            streamed = server.send(COMPLETIONS, LONG | {"stream": True})
+            until(lambda: server.has_load(running=1, waiting=1))
+            server.process.send_signal(signal.SIGINT)
+            assert reply(whole).status == 503
+            assert "shut down" in events(reply(streamed).text)[-1]["error"]["message"]
         assert server.process.wait(60) == 130
     assert "Traceback" not in server.log
+
+
+def test_further_signals_end_the_wait_and_then_a_step_that_hangs(target, tmp_path):
+    with Server(tmp_path, target, QUICK, "--shutdown-timeout", 3600) as server, server.ready().cue("hold"):
+        waiting = server.send(COMPLETIONS, LONG)
+        until(lambda: server.has_load(running=1))
+        server.process.terminate()
+        until(lambda: health(server) == 503)
+        server.process.terminate()
+        assert reply(waiting).status == 503
+        until(lambda: server.process.terminate() or server.process.poll() is not None)
+        assert server.process.returncode == -signal.SIGTERM
 
 
 def test_a_worker_that_raises_fails_open_requests_and_ends_the_process(target, tmp_path):
