@@ -1,17 +1,19 @@
-"""Reading prompts from text and JSONL files."""
+"""Reading prompts, or text to train on, from text and JSONL files."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from hwspec.errors import InvalidInputError
 from hwspec.options import refusal
 
 Prompt = str | list[dict[str, Any]]  # text, or a conversation
+_Item = TypeVar("_Item")
 
 MAX_FILE_BYTES = 64 * 2**20
 _JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -21,29 +23,19 @@ _OPENS_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:')
 
 
 def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
-    """One prompt from each line that is not blank. The file is JSONL if its name or its first line says so."""
+    """One prompt from each line that is not blank."""
     path = Path(path)
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise InvalidInputError(f"{path} is a table; save its prompts as .txt, one a line, or as .jsonl")
-    try:
-        with path.open("rb") as file:
-            text = read_text(file, str(path))
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    # Not splitlines(), which also splits at characters that a JSON string may hold. Joined files have inner BOMs.
-    stripped = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
-    lines = {number: line for number, line in enumerate(stripped, 1) if line}
-    if not lines:
+    content = _read_file(path, _prompt_of, "save its prompts as .txt, one a line, or as .jsonl")
+    prompts: list[Prompt] = [line for _, line in _lines(content)] if isinstance(content, str) else content
+    if not prompts:
         raise InvalidInputError(f"{path} has no prompts")
-    if path.suffix.lower() not in _JSONL_SUFFIXES and not _OPENS_OBJECT.match(next(iter(lines.values()))):
-        return list(lines.values())
-    prompts = []
-    for number, line in lines.items():
-        try:
-            prompts.append(_prompt_of(_parsed(line)))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{path}, line {number}: {error}") from None
     return prompts
+
+
+def read_documents(path: Path) -> list[str]:
+    """The text of each JSONL line, or all of a plain file as one document."""
+    content = _read_file(path, _document_of, "save its text as .txt, or as .jsonl")
+    return [content] if isinstance(content, str) else content
 
 
 def read_text(file: BinaryIO, name: str) -> str:
@@ -64,6 +56,34 @@ def read_text(file: BinaryIO, name: str) -> str:
 
 def as_conversation(prompt: Prompt) -> list[dict[str, Any]]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _read_file(path: Path, item_of: Callable[[object], _Item], table_advice: str) -> str | list[_Item]:
+    """A plain file's text, or an item for each line of JSONL. A file is JSONL if its name or its first line says so."""
+    if path.suffix.lower() in _TABLE_SUFFIXES:
+        raise InvalidInputError(f"{path} is a table; {table_advice}")
+    try:
+        with path.open("rb") as file:
+            text = read_text(file, str(path))
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    _, first = next(_lines(text), (0, ""))
+    if path.suffix.lower() not in _JSONL_SUFFIXES and not _OPENS_OBJECT.match(first):
+        return text
+    items = []
+    for number, line in _lines(text):
+        try:
+            items.append(item_of(_parsed(line)))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}, line {number}: {error}") from None
+    return items
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    # Not splitlines(), which also splits at characters that a JSON string may hold. Joined files have inner BOMs.
+    stripped = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
+    return ((number, line) for number, line in enumerate(stripped, 1) if line)
 
 
 def _parsed(line: str) -> object:
@@ -94,6 +114,23 @@ def _prompt_of(record: object) -> Prompt:
             raise refusal("one of the keys", "'turns', 'prompt' or 'messages', with a value", list(record))
         case keys:
             raise InvalidInputError(f"it has {' and '.join(map(repr, keys))}; keep the one to use")
+
+
+def _document_of(record: object) -> str:
+    if not isinstance(record, str | dict):
+        raise refusal("each line", "one JSON object or string", record)
+    if isinstance(record, dict) and "text" not in record:
+        if key := next((key for key in _KEYS if key in record), None):
+            raise InvalidInputError(f"it has {key!r} and no 'text'; give a file of prompts to --prompts")
+        raise refusal("one of the keys", "'text'", list(record))
+    text = record if isinstance(record, str) else record["text"]
+    if not isinstance(text, str):
+        raise refusal("'text'", "a string", text)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidInputError("the text has half of a surrogate pair, so it is not valid Unicode") from None
+    return text
 
 
 def _conversation(messages: object) -> list[dict[str, Any]]:

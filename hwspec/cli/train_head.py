@@ -20,7 +20,7 @@ from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
 from hwspec.config import EngineConfig, WorkerConfig
 from hwspec.executor.config import ExecutorConfig
 from hwspec.sampling.params import SamplingParams
-from hwspec.training.options import TrainingConfig
+from hwspec.training.options import DEFAULT_DRAFT_VOCAB_SIZE, TrainingConfig
 
 if TYPE_CHECKING:
     from hwspec.training.run import Report
@@ -56,8 +56,12 @@ def train_head(
         int | None, typer.Option(help="Train the head to take the prompt's KV from this layer of the model.")
     ] = None,
     draft_vocab_size: Annotated[
-        int, typer.Option(help="The head drafts among this many of the most frequent tokens.")
-    ] = _DEFAULTS.draft_vocab_size,
+        int | None,
+        typer.Option(
+            help="The head drafts among this many of the most frequent tokens.",
+            show_default=f"that of the head in DIR, or {DEFAULT_DRAFT_VOCAB_SIZE}",
+        ),
+    ] = None,
     max_disk: Annotated[float, typer.Option(help="GiB for the training text's hidden states.")] = _DEFAULTS.max_disk,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -106,17 +110,24 @@ def _deferred_signals() -> Iterator[Callable[[], int]]:
 
 
 def _summary(report: Report, model: str, output: Path) -> str:
+    opening = "Already finished after" if report.already_finished else "Trained for"
     lines = [
-        f"Trained for {report.minutes:.1f} minutes: {report.num_steps:,} steps, {report.epochs:.1f} passes over "
+        f"{opening} {report.minutes:.1f} minutes: {report.num_steps:,} steps, {report.epochs:.1f} passes over "
         f"{report.num_answer_tokens:,} tokens in {report.num_texts:,} texts."
     ]
     if held_out := report.held_out:
         shares = ", ".join(f"{share:.0%}" for share in held_out.accepted_by_position)
         lines.append(
-            f"On {held_out.num_prompts} held-out prompts: {held_out.tokens_per_step:.2f} tokens per step "
-            f"({held_out.num_drafts:,} greedy drafts; accepted by position: {shares})."
+            f"On {held_out.num_prompts} held-out prompts: {held_out.tokens_per_step:.2f} tokens per step, "
+            f"from {held_out.num_drafts:,} greedy drafts (accepted by position: {shares})."
         )
+        if report.held_out_cut_short:
+            lines.append("That trial was cut short, so the figure is rough. More --minutes give it more time.")
+    elif report.held_out_cut_short:
+        lines.append("The head has no held-out figure, and no time is left for a trial. More --minutes give it time.")
     else:
-        lines.append("No held-out prompt was answered in time. To go on, raise --minutes.")
+        lines.append("The head was not measured: no held-out prompt had an answer to draft for.")
+    if report.already_finished:
+        lines.append("The head is unchanged. To train it further, raise --minutes.")
     lines.append(f"Use it: {shlex.join(['hwspec', 'chat', model, '--speculative-model', str(output)])}")
     return "\n".join(lines) + "\n"

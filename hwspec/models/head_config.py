@@ -21,6 +21,11 @@ class HeadConfig:
     """Each field is checked when it is read, and `None` counts as absent."""
 
     def __init__(self, path: Path) -> None:
+        if not path.exists() and (path.parent / "training" / "run.json").exists():
+            raise InvalidInputError(
+                f"{path.parent} has no head yet, since its training is unfinished; "
+                "run the same `hwspec train-head` command again to go on"
+            )
         self._path, self._raw = path, read_json(path)
 
     @property

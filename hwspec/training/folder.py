@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,27 @@ class Progress:
     training_seconds: float = 0.0
     loading_seconds: float = 0.0  # that the target last took to start
     num_prompts: int = 0  # taken from the source
+    unfinished_prompts: list[int] = field(default_factory=list)  # the numbers of those to take again
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Greedy chains on the held-out prompts."""
+
+    num_prompts: int
+    num_drafts: int
+    accepted_by_position: list[float]  # the share of drafts whose token i was accepted
+    tokens_per_step: float
+
+
+@dataclass
+class Result:
+    """The finished head in a folder: one whose training ran to the end of its time."""
+
+    minutes: float  # that were asked for
+    num_steps: int
+    held_out: Acceptance | None = None
+    cut_short: bool = True  # the trial has not run to its end
 
 
 class Folder:
@@ -50,6 +71,7 @@ class Folder:
         """Take a new or empty folder, or one whose run has the same `settings`."""
         self.path, self.training = path, path / "training"
         self._settings, self._run_file = settings, self.training / "run.json"
+        self.checkpoint = self.training / "state.safetensors"
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
@@ -57,7 +79,7 @@ class Folder:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InvalidInputError(f"cannot use {path} as the output folder: {cause}") from None
         try:
-            self.progress = self._claim()
+            self.progress, self.result = self._claim()
         except BaseException:
             self.close()
             raise
@@ -65,9 +87,20 @@ class Folder:
     def close(self) -> None:
         os.close(self._lock)
 
+    @property
+    def has_head(self) -> bool:
+        return all((self.path / name).exists() for name in ("config.json", "model.safetensors"))
+
+    def saved_counts(self) -> tuple[int, int]:
+        """The steps and the tokens that the checkpoint was trained for."""
+        if not self.checkpoint.exists():
+            return 0, 0
+        with open_tensors(self.checkpoint) as file:
+            return int(file.get_tensor("steps")), int(file.get_tensor("tokens"))
+
     def save_progress(self) -> None:
         run = {"format": FORMAT, "version": VERSION, "settings": self._settings, "progress": asdict(self.progress)}
-        self.write_json(self._run_file, run)
+        self.write_json(self._run_file, run | {"result": self.result and asdict(self.result)})
 
     def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
         self._write(path, (json.dumps(content, indent=2) + "\n").encode())
@@ -93,7 +126,7 @@ class Folder:
         finally:
             partial.unlink(missing_ok=True)
 
-    def _claim(self) -> Progress:
+    def _claim(self) -> tuple[Progress, Result | None]:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -105,9 +138,9 @@ class Folder:
             return self._resume(run)
         if any(entry not in (self.training, self.training / _PARTIAL) for entry in self.path.rglob("*")):
             raise InvalidInputError(f"{self.path} is not empty and holds no training run; choose a new folder")
-        return Progress()
+        return Progress(), None
 
-    def _resume(self, run: Mapping[str, Any]) -> Progress:
+    def _resume(self, run: Mapping[str, Any]) -> tuple[Progress, Result | None]:
         if is_integer(version := run.get("version")) and run["version"] > VERSION:
             raise InvalidInputError(
                 f"{self._run_file} has format version {version}, and this release reads up to {VERSION}; upgrade hwspec"
@@ -117,14 +150,37 @@ class Folder:
             changed = [
                 how.format(**settings) for key, how in _MISMATCHES.items() if settings[key] != self._settings[key]
             ]
-            totals = {name: type(zero)(run["progress"][name]) for name, zero in asdict(Progress()).items()}
+            progress, result = _progress(run["progress"]), _result(run["result"]) if run.get("result") else None
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise InvalidInputError(f"{self._run_file} is damaged ({error!r})") from None
         if changed:
             raise InvalidInputError(
                 f"the run in {self.path} trains {changed[0]}; give the same, or choose a new folder"
             )
-        return Progress(**totals)
+        if not self.has_head:
+            return progress, None
+        if "result" not in run:  # nothing says that the head is unfinished, so it is kept safe
+            result = Result(0.0, self.saved_counts()[0])
+        return progress, result
+
+
+def _progress(stored: Mapping[str, Any]) -> Progress:
+    return Progress(
+        seconds=float(stored["seconds"]),
+        writing_seconds=float(stored["writing_seconds"]),
+        training_seconds=float(stored["training_seconds"]),
+        loading_seconds=float(stored["loading_seconds"]),
+        num_prompts=int(stored["num_prompts"]),
+        unfinished_prompts=[int(number) for number in stored.get("unfinished_prompts", ())],
+    )
+
+
+def _result(stored: Mapping[str, Any]) -> Result:
+    held_out = None
+    if trial := stored["held_out"]:
+        shares, tokens = [float(share) for share in trial["accepted_by_position"]], float(trial["tokens_per_step"])
+        held_out = Acceptance(int(trial["num_prompts"]), int(trial["num_drafts"]), shares, tokens)
+    return Result(float(stored["minutes"]), int(stored["num_steps"]), held_out, bool(stored["cut_short"]))
 
 
 @contextmanager

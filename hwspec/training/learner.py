@@ -32,13 +32,12 @@ class Learner:
     def __init__(self, folder: Folder, corpus: Corpus, target: Target, seed: int, go_on: Callable[[], bool]) -> None:
         """A new head is fitted to as much of the corpus as it can read while `go_on` returns True."""
         self._folder, self._corpus, self._target, self._seed = folder, corpus, target, seed
-        self._file = folder.training / "state.safetensors"
-        self.num_steps = self.num_tokens = 0
+        self.num_steps, self.num_tokens = folder.saved_counts()
+        self._saved_steps = self.num_steps
         moments = None
-        if self._file.exists():
-            with open_tensors(self._file) as file:
+        if folder.checkpoint.exists():
+            with open_tensors(folder.checkpoint) as file:
                 self.weights, moments = (self._read(file, prefix) for prefix in ("weights.", "optimizer."))
-                self.num_steps, self.num_tokens = (int(file.get_tensor(name)) for name in ("steps", "tokens"))
         else:
             self.weights = first_weights(corpus.packs(f"{seed} start"), target.spec, seed, go_on)
         self.spec = replace(target.spec, intermediate_size=self.weights["down"].shape[1])
@@ -64,12 +63,14 @@ class Learner:
         return agreement
 
     def save(self) -> None:
-        if not self.num_steps:  # the fit may have been cut short, and the next run can make it again
+        # A fit alone is not saved: it may have been cut short, and the next run can make it again.
+        if self.num_steps == self._saved_steps:
             return
         tensors = {"steps": torch.tensor(self.num_steps), "tokens": torch.tensor(self.num_tokens)}
         tensors |= {f"weights.{name}": weight for name, weight in self.weights.items()}
         tensors |= {f"optimizer.{name}": moment for name, moment in self._optimizer.state.items()}
-        self._folder.write_tensors(self._file, tensors)
+        self._folder.write_tensors(self._folder.checkpoint, tensors)
+        self._saved_steps = self.num_steps
 
     def _loss(self, pack: Pack) -> tuple[Tensor, float]:
         """Cross-entropy against the target's distribution, plus the distance to its final state, at each depth.

@@ -9,6 +9,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.options import Options
 
 MAX_MINUTES = 525_600
+DEFAULT_DRAFT_VOCAB_SIZE = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +20,7 @@ class TrainingConfig(Options):
     prompts: Path | None = None
     text: Path | None = None
     kv_sharing_layer: int | None = None
-    draft_vocab_size: int = 16_384
+    draft_vocab_size: int | None = None  # that of the folder's head, or else the default
     max_disk: float = 16.0  # GiB
     max_tokens: int = 160
     temperature: float = 0.6

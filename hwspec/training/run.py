@@ -15,20 +15,22 @@ from tqdm.auto import tqdm
 from hwspec.assembly import with_speculation
 from hwspec.config import GIB
 from hwspec.errors import InvalidInputError
+from hwspec.models.head_config import HeadConfig
 from hwspec.training.corpus import Corpus
 from hwspec.training.export import write_head
-from hwspec.training.folder import Folder
+from hwspec.training.folder import Acceptance, Folder, Result
 from hwspec.training.learner import Learner
-from hwspec.training.options import TrainingConfig
+from hwspec.training.options import DEFAULT_DRAFT_VOCAB_SIZE, TrainingConfig
 from hwspec.training.sources import PromptSource
 from hwspec.training.target import Target
-from hwspec.training.writing import HELD_OUT_DEPTH, Acceptance, Recording, Writer, started, try_head
+from hwspec.training.trial import HELD_OUT_DEPTH, try_head
+from hwspec.training.writing import Recording, Writer, started
 from hwspec.workers.model_worker import ModelWorker
 
 DEFAULT_MAX_MODEL_LEN = 2048
 WRITING_SHARE = 0.5
 FITTING_SHARE = 0.1  # of the training time, at most
-TRYING_SHARE, MAX_TRYING_SECONDS = 0.15, 30.0
+TRYING_SECONDS, MIN_TRYING_SHARE, MAX_TRYING_SHARE = 30.0, 0.05, 0.15
 SAVE_SECONDS = 60.0
 
 logger = logging.getLogger(__name__)
@@ -43,7 +45,9 @@ class Report:
     num_answer_tokens: int
     num_steps: int
     epochs: float
-    held_out: Acceptance | None  # None if the run was stopped, or had no time left
+    held_out: Acceptance | None  # None if the head has made no draft
+    held_out_cut_short: bool
+    already_finished: bool  # an earlier run made the head, and this one left it as it was
 
 
 def train(
@@ -133,26 +137,47 @@ class _Run:
         self._worker, self._target, self._source, self._folder = worker, target, source, folder
         self._config, self._budget, self._progress = config, budget, folder.progress
         self._corpus = Corpus(folder, target)
+        self._fault: str | None = None
+        # A head keeps its vocabulary's size unless another is asked for.
+        had = HeadConfig(folder.path / "config.json").size("draft_vocab_size") if folder.has_head else None
+        self._vocab_size = min(config.draft_vocab_size or had or DEFAULT_DRAFT_VOCAB_SIZE, target.spec.vocab_size)
+        self._resizes = config.draft_vocab_size is not None and self._vocab_size != had
 
     def complete(self) -> Report:
-        budget, corpus, progress = self._budget, self._corpus, self._progress
+        budget, corpus, folder, progress = self._budget, self._corpus, self._folder, self._progress
+        earlier = folder.result
+        if earlier is None or self._config.minutes > earlier.minutes:
+            self._write_and_train()
+        if earlier and folder.result is earlier and not budget.interrupted():
+            self._revisit(earlier)
+        result, has_time = folder.result, budget.used() + progress.loading_seconds < budget.total
+        if result and result.cut_short and has_time and not budget.interrupted():
+            self._try(result)
+        num_steps, num_tokens = folder.saved_counts()
+        return Report(
+            minutes=progress.seconds / 60,
+            num_texts=len(corpus),
+            num_answer_tokens=corpus.num_answer_tokens,
+            num_steps=num_steps,
+            epochs=num_tokens / max(corpus.num_answer_tokens, 1),
+            held_out=result.held_out if result else None,
+            held_out_cut_short=not result or result.cut_short,
+            already_finished=earlier is not None and result is earlier,
+        )
+
+    def _write_and_train(self) -> None:
+        budget, progress = self._budget, self._progress
         if progress.seconds:
             logger.info("resuming after %.1f of %.3g minutes", progress.seconds / 60, self._config.minutes)
         # The end is kept for loading the target again and trying the head.
-        end = budget.total - min(TRYING_SHARE * budget.total, MAX_TRYING_SECONDS)
+        end = budget.total - min(max(TRYING_SECONDS, MIN_TRYING_SHARE * budget.total), MAX_TRYING_SHARE * budget.total)
         self._write(end)
-        if not len(corpus):
-            if budget.interrupted():
-                return Report(budget.used() / 60, 0, 0, 0, 0.0, None)
-            raise InvalidInputError("the target wrote no text within the limits; raise --minutes or --max-disk")
-        held_out, num_steps, num_tokens = None, 0, 0
-        if not budget.interrupted():
-            num_steps, num_tokens = self._train(end - progress.loading_seconds)
-        if budget.used() + progress.loading_seconds < budget.total and not budget.interrupted():
-            held_out = self._try()
-        self._save_progress()
-        epochs = num_tokens / corpus.num_answer_tokens
-        return Report(progress.seconds / 60, len(corpus), corpus.num_answer_tokens, num_steps, epochs, held_out)
+        if budget.interrupted():
+            return
+        if not len(self._corpus):
+            advice = f"prompts were skipped: {self._fault}" if self._fault else "raise --minutes or --max-disk"
+            raise InvalidInputError(f"the target wrote no text within the limits; {advice}")
+        self._train(end - progress.loading_seconds)
 
     def _write(self, end: float) -> None:
         budget, corpus, progress = self._budget, self._corpus, self._progress
@@ -164,11 +189,14 @@ class _Run:
         worker = Recording.of(self._worker, self._target.recorded_layers)
         with started(worker) as engine:
             progress.loading_seconds = budget.begin("Writing") - began
-            writer = Writer(engine, worker, self._source, self._config, progress.num_prompts)
+            writer = Writer(
+                engine, worker, self._source, self._config, progress.num_prompts, progress.unfinished_prompts
+            )
 
             def save() -> None:
                 corpus.save()
-                progress.num_prompts, progress.writing_seconds = writer.num_prompts, earlier + budget.used() - began
+                progress.num_prompts, progress.unfinished_prompts = writer.num_prompts, writer.unfinished
+                progress.writing_seconds = earlier + budget.used() - began
                 if len(corpus):
                     self._save_progress()
 
@@ -183,8 +211,9 @@ class _Run:
                     corpus.add(text)
             finally:
                 save()
+            self._fault = writer.fault
 
-    def _train(self, deadline: float) -> tuple[int, int]:
+    def _train(self, deadline: float) -> None:
         budget, progress = self._budget, self._progress
         began, earlier = budget.begin("Training"), progress.training_seconds
         fit = partial(budget.allows_step, began + FITTING_SHARE * (deadline - began))
@@ -195,24 +224,54 @@ class _Run:
             progress.training_seconds = earlier + budget.used() - began
             self._save_progress()
 
-        agreement = None
+        agreement, first_step = None, learner.num_steps
         budget.begin("Training")
         while budget.allows_step(deadline):
             latest = learner.step(min((earlier + budget.used() - began) / (earlier + deadline - began), 1))
             agreement = latest if agreement is None else 0.9 * agreement + 0.1 * latest
             budget.now_and_then(save, f"step {learner.num_steps:,}, {agreement:.0%} of first tokens right")
+        stopped = budget.interrupted()
         save()
-        counts = self._corpus.token_counts
-        write_head(self._folder, learner.weights, self._target, counts, self._config.draft_vocab_size)
-        return learner.num_steps, learner.num_tokens
+        # Only another finished head replaces a finished one: in mid-schedule, the weights draft worse.
+        if not (kept := self._folder.result) or (learner.num_steps > first_step and not stopped):
+            self._export(learner, None if stopped else Result(self._config.minutes, learner.num_steps))
+        elif not stopped:  # so that the same command does not spend time on this again
+            kept.minutes = self._config.minutes
+            self._save_progress()
 
-    def _try(self) -> Acceptance | None:
+    def _revisit(self, result: Result) -> None:
+        """For a run that finds a finished head and takes no step."""
+        num_steps, _ = self._folder.saved_counts()
+        if self._resizes:
+            if not num_steps or num_steps != result.num_steps:
+                raise InvalidInputError(
+                    "the checkpoint does not hold the finished head's weights, so a new --draft-vocab-size needs "
+                    "more training; raise --minutes"
+                )
+            learner = Learner(self._folder, self._corpus, self._target, self._config.seed, lambda: False)
+            self._export(learner, Result(result.minutes, num_steps))
+        elif num_steps > result.num_steps:
+            logger.warning(
+                "the head is that of step %d, and training stopped at step %d; raise --minutes to finish a new head",
+                result.num_steps,
+                num_steps,
+            )
+
+    def _export(self, learner: Learner, result: Result | None) -> None:
+        write_head(self._folder, learner.weights, self._target, self._corpus.token_counts, self._vocab_size)
+        self._folder.result = result
+        self._save_progress()
+
+    def _try(self, result: Result) -> None:
         budget = self._budget
         budget.begin("Trying the head")
         speculation = {"model": str(self._folder.path), "num_speculative_tokens": HELD_OUT_DEPTH}
         with started(with_speculation(type(self._worker)(self._worker.config), speculation)) as engine:
             budget.begin("Trying the head")
-            return try_head(engine, self._source, lambda: not budget.allows_step(budget.total))
+            held_out, cut_short = try_head(engine, self._source, lambda: not budget.allows_step(budget.total))
+        if not result.held_out or (held_out and (not cut_short or held_out.num_drafts > result.held_out.num_drafts)):
+            result.held_out, result.cut_short = held_out, cut_short
+        self._save_progress()
 
     def _save_progress(self) -> None:
         self._progress.seconds = self._budget.used()

@@ -8,10 +8,9 @@ import json
 import random
 import re
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
-from hwspec.bench.prompt_files import Prompt, as_conversation, read_prompts, read_text
+from hwspec.bench.prompt_files import Prompt, as_conversation, read_documents, read_prompts
 from hwspec.engine import prompts as engine_prompts
 from hwspec.errors import InvalidInputError
 from hwspec.training.builtin_prompts import builtin_prompt
@@ -55,35 +54,27 @@ class PromptSource:
         tries = (builtin_prompt(f"{self._seed} {number} {attempt}", self.answers) for attempt in itertools.count())
         return next(prompt for prompt in tries if prompt not in self.held_out)
 
-    def tokenize(self, prompt: Prompt, reader: engine_prompts.PromptReader) -> engine_prompts.Prompt:
-        """A prompt goes through the chat template if there is one. Text is cut to fit."""
+    def tokenize(self, prompt: Prompt, reader: engine_prompts.PromptReader, limit: int) -> list[engine_prompts.Prompt]:
+        """A prompt, through the chat template if there is one, or all of a piece in windows shorter than `limit`."""
         tokenizer = reader.tokenizer("training a head")
         if self.is_text:
-            return engine_prompts.Prompt(tuple(tokenizer.encode(prompt, verbose=False)))
+            return _windows(tuple(tokenizer.encode(prompt, verbose=False)), tokenizer.bos_token_id, limit)
         if tokenizer.chat_template or not isinstance(prompt, str):
-            return reader.read_chat(as_conversation(prompt), add_generation_prompt=True)
-        return reader.read(prompt)
+            return [reader.read_chat(as_conversation(prompt), add_generation_prompt=True)]
+        return [reader.read(prompt)]
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as file:
-            content = read_text(file, str(path))
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
-    is_jsonl = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    for document in _documents(content, path) if is_jsonl else [content]:
-        yield from (piece.rstrip() for piece in _PIECE.findall(document))
+def _pieces(path: Path) -> list[str]:
+    return [piece.rstrip() for document in read_documents(path) for piece in _PIECE.findall(document)]
 
 
-def _documents(content: str, path: Path) -> Iterator[str]:
-    for number, line in enumerate(content.split("\n"), 1):
-        if line := line.removeprefix("\ufeff").strip():
-            try:
-                record = json.loads(line)
-                text = record["text"] if isinstance(record, dict) else record
-                yield text.encode().decode()  # refuses what is no string, and half of a surrogate pair
-            except (ValueError, KeyError, AttributeError, RecursionError):
-                raise InvalidInputError(
-                    f"""{path}, line {number}: expected one JSON string or {{"text": "..."}} of valid Unicode"""
-                ) from None
+def _windows(token_ids: tuple[int, ...], bos: int | None, limit: int) -> list[engine_prompts.Prompt]:
+    """Of even lengths, so that none is too short to learn from. If the text begins with BOS, each window does."""
+    start = token_ids[:1] if token_ids[:1] == (bos,) else ()
+    rest, room = token_ids[len(start) :], limit - 1 - len(start)
+    if room < 3:
+        raise InvalidInputError(f"max_model_len={limit} leaves no room for text")
+    if not (count := -(-len(rest) // room)):
+        raise InvalidInputError("the text has no tokens")
+    cuts = [len(rest) * index // count for index in range(count + 1)]
+    return [engine_prompts.Prompt(start + rest[low:high]) for low, high in itertools.pairwise(cuts)]

@@ -1,11 +1,11 @@
-"""Running the target: to write training text while its states are kept, and to try a finished head."""
+"""Running the target to write training text while its states are kept."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -26,8 +26,8 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.messages import Step
 from hwspec.workers.model_worker import ModelWorker
 
-HELD_OUT_TOKENS, HELD_OUT_DEPTH = 64, 3
-MAX_SKIPPED = 100  # in a row
+MIN_TRIES = 100  # before a source without end is given up
+_NOT_NUMBERS = "the target's logits or states were not numbers; check the checkpoint, or try --dtype float32"
 
 logger = logging.getLogger(__name__)
 
@@ -73,114 +73,127 @@ def started(worker: BaseWorker) -> Iterator[Engine]:
 
 
 class Writer:
-    """Keeps the target's batch full of prompts, and hands over each text as it ends."""
+    """Keeps the target's batch full of prompts, and hands over each text as it ends.
+
+    The windows of one piece of text start together and are handed over together, so a run never stops inside a piece.
+    """
 
     def __init__(
-        self, engine: Engine, worker: Recording, source: PromptSource, config: TrainingConfig, num_prompts: int
+        self,
+        engine: Engine,
+        worker: Recording,
+        source: PromptSource,
+        config: TrainingConfig,
+        num_prompts: int,
+        unfinished: Iterable[int] = (),
     ) -> None:
+        """`num_prompts` and `unfinished` are as an earlier writer left them."""
         self._engine, self._worker, self._source, self._config = engine, worker, source, config
         self._tokenizer = engine.reader.tokenizer("training a head")
-        self._open: list[Request] = []
-        self._skipped = 0  # since the last prompt that could be used
-        self._warned = False
+        self._open: dict[int, list[Request]] = {}  # by the prompt's number
+        self._again = deque(unfinished)
+        self._one_pass = bool(len(source)) and (source.is_text or not config.temperature)  # repeats would add nothing
+        # Prompts end in any order, and bad ones end first. So it takes the failure of each of these to end the run.
+        tries = len(source) if self._one_pass else max(len(source), MIN_TRIES)
+        self._may_work = set(range(num_prompts, num_prompts + tries))
+        self._warned: set[bool] = set()
+        self.fault: str | None = None  # why a prompt was last skipped
         self.num_prompts = num_prompts  # taken from the source, in earlier runs too
+
+    @property
+    def unfinished(self) -> list[int]:
+        """The numbers of the prompts that were taken, and whose text has not been handed over."""
+        return sorted([*self._open, *self._again])
 
     def step(self, free_bytes: float) -> list[Text] | None:
         """The texts that one step ended, or None once the source is used up or their states would not fit."""
-        source, buffers = self._source, self._worker.buffers
-        repeats_add_nothing = len(source) and (source.is_text or not self._config.temperature)
-        while len(self._open) < self._engine.info.max_num_seqs:
-            if repeats_add_nothing and self.num_prompts >= len(source):
+        buffers = self._worker.buffers
+        while len(self._engine.requests) < self._engine.info.max_num_seqs:
+            if self._one_pass and self.num_prompts >= len(self._source) and not self._again:
                 break
             if not self._start_next(free_bytes - sum(buffer.nbytes for buffer in buffers.values())):
                 break
         if not self._open:
             return None
         self._engine.step()
-        return self._close([request for request in self._open if not request.num_unfinished])
+        ended = [number for number, requests in self._open.items() if _have_ended(requests)]
+        return [text for number in ended for text in self._close(number)]
 
     def finish(self) -> list[Text]:
-        """The texts in progress, as far as they have come."""
-        if self._source.is_text:  # pieces are computed in order, and those that were not are for the next run
-            self.num_prompts -= len(self._open)
-        return self._close(list(self._open))
+        """The answers in progress, as far as they have come. The other prompts stay `unfinished`."""
+        return [text for number in list(self._open) for text in self._close(number)]
 
     def _start_next(self, free_bytes: float) -> bool:
         config, source, limit = self._config, self._source, self._engine.info.max_model_len
+        number = self._again[0] if self._again else self.num_prompts
         try:
-            prompt = source.tokenize(source.prompt(self.num_prompts), self._engine.reader)
+            prompts = source.tokenize(source.prompt(number), self._engine.reader, limit)
         except InvalidInputError as error:
-            self._skip(error)
+            self._take()
+            self._skip(number, str(error))
             return True
-        prompt, max_tokens = Prompt(prompt.token_ids[: limit - 1]), 1 if source.is_text else config.max_tokens
+        max_tokens = 1 if source.is_text else config.max_tokens
         width = self._worker.spec.hidden_size * (1 + len(self._worker.state_layers))
-        buffer = torch.empty(min(len(prompt.token_ids) + max_tokens, limit), width, dtype=torch.bfloat16)
-        if buffer.nbytes > free_bytes:
+        lengths = [min(len(prompt.token_ids) + max_tokens, limit) for prompt in prompts]
+        buffers = [torch.empty(length, width, dtype=torch.bfloat16) for length in lengths]
+        if sum(buffer.nbytes for buffer in buffers) > free_bytes:
             return False
-        seed = (config.seed * 2**32 + self.num_prompts) % 2**63
-        request = _add(self._engine, prompt, temperature=config.temperature, max_tokens=max_tokens, seed=seed)
-        self._worker.buffers[request.choices[0].sequence.id] = buffer
-        self._open.append(request)
-        self.num_prompts, self._skipped = self.num_prompts + 1, 0
+        seed = (config.seed * 2**32 + number) % 2**63
+        params = SamplingParams(temperature=config.temperature, max_tokens=max_tokens, seed=seed)
+        self._open[number] = [add_request(self._engine, prompt, params) for prompt in prompts]
+        for request, buffer in zip(self._open[number], buffers, strict=True):
+            self._worker.buffers[request.choices[0].sequence.id] = buffer
+        self._take()
         return True
 
-    def _skip(self, error: InvalidInputError) -> None:
-        self.num_prompts, self._skipped = self.num_prompts + 1, self._skipped + 1
-        if self._skipped >= (len(self._source) or MAX_SKIPPED):
-            raise InvalidInputError(f"none of the prompts can be used: {error}")
-        if not self._warned:
-            logger.warning("skipping prompts that cannot be used, such as this one: %s", error)
-        self._warned = True
+    def _take(self) -> None:
+        if self._again:
+            self._again.popleft()
+        else:
+            self.num_prompts += 1
 
-    def _close(self, requests: list[Request]) -> list[Text]:
-        texts = []
+    def _skip(self, number: int, fault: str) -> None:
+        self._may_work.discard(number)
+        if not self._may_work:
+            raise InvalidInputError(f"none of the prompts can be used: {fault}")
+        self._warn(fault)
+
+    def _warn(self, fault: str) -> None:
+        """Once for prompts that cannot be read, and once for those that cannot be computed."""
+        if (kind := fault == _NOT_NUMBERS) not in self._warned:
+            logger.warning("skipping prompts that cannot be used, such as this one: %s", fault)
+        self._warned.add(kind)
+        self.fault = fault
+
+    def _close(self, number: int) -> list[Text]:
+        requests, is_text = self._open.pop(number), self._source.is_text
+        ended, texts, num_failed = _have_ended(requests), [], 0
         for request in requests:
-            self._open.remove(request)
             self._engine.abort(request)
-            sequence = request.choices[0].sequence
-            if request.choices[0].finish_reason == "error":
-                raise InvalidInputError("the target's logits were not numbers; check the checkpoint, or try float32")
-            states, token_ids = self._worker.buffers.pop(sequence.id), sequence.token_ids[:-1]  # the last has no state
-            prompt_len = sequence.num_prompt_tokens
-            if self._source.is_text and not request.num_unfinished:
-                prompt_len = 1 + len(token_ids) // 8
-            if len(token_ids) > prompt_len:
-                texts.append(Text(torch.tensor(token_ids), states[: len(token_ids)], prompt_len))
+            choice = request.choices[0]
+            token_ids = choice.sequence.token_ids[:-1]  # the last has no state
+            states = self._worker.buffers.pop(choice.sequence.id)[: len(token_ids)]
+            prompt_len = 1 + len(token_ids) // 8 if is_text else choice.sequence.num_prompt_tokens
+            usable = len(token_ids) > prompt_len and (ended or not is_text)
+            if choice.finish_reason == "error" or (usable and not states.isfinite().all()):
+                num_failed += 1
+            elif usable:
+                texts.append(Text(torch.tensor(token_ids), states, prompt_len))
                 self._source.answers.append(self._tokenizer.decode(token_ids[prompt_len:], skip_special_tokens=True))
+        if num_failed == len(requests):
+            self._skip(number, _NOT_NUMBERS)
+        elif not (ended or texts):
+            self._again.append(number)
+        elif num_failed:
+            self._warn(_NOT_NUMBERS)
         return texts
 
 
-@dataclass(frozen=True)
-class Acceptance:
-    """Greedy chains of `HELD_OUT_DEPTH` tokens on the held-out prompts."""
-
-    num_prompts: int
-    num_drafts: int
-    accepted_by_position: list[float]  # the share of drafts whose token i was accepted
-    tokens_per_step: float
-
-
-def try_head(engine: Engine, source: PromptSource, must_stop: Callable[[], bool]) -> Acceptance | None:
-    """Answer the held-out prompts on an engine that drafts with the head. None if it stopped before any draft."""
-    requests = []
-    for item in source.held_out:
-        try:
-            prompt = source.tokenize(item, engine.reader)
-        except InvalidInputError:
-            continue
-        if source.is_text:
-            prompt = replace(prompt, token_ids=prompt.token_ids[: min(HELD_OUT_TOKENS, engine.info.max_model_len // 2)])
-        requests.append(_add(engine, prompt, temperature=0, max_tokens=HELD_OUT_TOKENS))
-    while engine.is_busy and not must_stop():
-        engine.step()
-    stats = engine.stats()
-    if not stats.num_drafts:
-        return None
-    shares = [count / stats.num_drafts for count in stats.num_accepted_tokens_per_pos]
-    return Acceptance(sum(request.num_drafts > 0 for request in requests), stats.num_drafts, shares, 1 + sum(shares))
-
-
-def _add(engine: Engine, prompt: Prompt, **params: float) -> Request:
-    request = Request("", prompt, SamplingParams(**params), lambda event: None)  # type: ignore[arg-type]
+def add_request(engine: Engine, prompt: Prompt, params: SamplingParams) -> Request:
+    request = Request("", prompt, params, lambda event: None)
     engine.add(request)
     return request
+
+
+def _have_ended(requests: list[Request]) -> bool:
+    return not any(request.num_unfinished for request in requests)

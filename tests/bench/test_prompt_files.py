@@ -64,6 +64,36 @@ def test_a_table_is_not_taken_for_text(read):
         read("id,prompt\n1,a\n", "prompts.csv")
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "documents"),
+    [
+        ("a.jsonl", '"a"\n{"text": ""}\n{"text": "b\\nc", "prompt": "d"}', ["a", "", "b\nc"]),
+        ("a.txt", '\ufeff\r\n{"text": "a"}\r\n\ufeff"b"', ["a", "b"]),
+        ("a.txt", '"Yes," I said.\r\n\r\n  {b}', ['"Yes," I said.\n\n  {b}']),
+    ],
+)
+def test_documents_are_told_from_jsonl_as_prompts_are(name, data, documents, tmp_path):
+    (tmp_path / name).write_bytes(data.encode())
+    assert prompt_files.read_documents(tmp_path / name) == documents
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a"', "not valid JSON"),
+        ("[1]", "each line must be one JSON object"),
+        ('{"body": "a"}', "one of the keys must be 'text', not .*'body'"),
+        ('{"text": null}', "'text' must be a string"),
+        ('"\\ud83d"', "the text has half of a surrogate pair"),
+        (f'{{"messages": [{USER}]}}', "it has 'messages' .* --prompts"),
+    ],
+)
+def test_a_bad_document_is_refused_with_its_line_and_cause(line, message, tmp_path):
+    (tmp_path / "a.jsonl").write_text(f'"fine"\n{line}')
+    with pytest.raises(InvalidInputError, match=f"line 2: {message}"):
+        prompt_files.read_documents(tmp_path / "a.jsonl")
+
+
 def test_the_size_is_limited(read, monkeypatch):
     monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 4)
     assert read('"ab"') == ["ab"]

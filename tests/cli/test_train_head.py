@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 from functools import partial
 
@@ -6,6 +7,7 @@ import pytest
 
 from hwspec.training import run
 from hwspec.training.learner import Learner
+from hwspec.training.writing import Writer
 from tests.training.runs import Clock, progress
 
 
@@ -20,7 +22,12 @@ def train_head(cli, target, tmp_path, monkeypatch):
 def test_a_head_from_the_built_in_prompts_drafts_without_changing_the_text(train_head, cli, target, tmp_path):
     result = train_head()
     assert result.status == 0
-    assert "tokens per step" in result.out
+    figure = result.out.splitlines()[1]
+    assert re.match(r"On 4 held-out prompts: [\d.]+ tokens per step, from \d+ greedy drafts", figure)
+    assert "cut short" in result.out
+    again = train_head().out
+    assert again.startswith("Already finished")
+    assert figure in again
     assert f"--speculative-model '{tmp_path}/my head'" in result.out
     generate = partial(cli, "generate", target, "--prompt", "Hello", "--temperature", 0, "--max-tokens", 20)
     drafted = generate("--speculative-model", tmp_path / "my head", "--num-speculative-tokens", 2)
@@ -45,6 +52,21 @@ def test_a_signal_saves_the_work_and_the_same_command_goes_on(number, train_head
     resumed = train_head("--json")
     assert "resuming" in resumed.err
     assert json.loads(resumed.out)["num_steps"] > 3
+
+
+def test_drafting_with_an_unfinished_run_says_how_to_go_on(train_head, cli, target, tmp_path, monkeypatch):
+    step = Writer.step
+
+    def step_and_signal(writer, free_bytes):
+        if texts := step(writer, free_bytes):
+            signal.raise_signal(signal.SIGINT)
+        return texts
+
+    monkeypatch.setattr(Writer, "step", step_and_signal)
+    assert train_head().status == 130
+    result = cli("generate", target, "--prompt", "Hello", "--speculative-model", tmp_path / "my head")
+    assert result.status == 2
+    assert "training is unfinished; run the same `hwspec train-head`" in result.err
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import itertools
 import json
 
+from safetensors.torch import load_file
+
 from hwspec import WorkerConfig
 from hwspec.training.options import TrainingConfig
 from hwspec.training.run import train
@@ -22,13 +24,12 @@ def worker(model, **options):
     return CPUWorker(WorkerConfig(model, **{"max_num_seqs": 16, "device_options": {"num_threads": 1}} | options))
 
 
-def run(model, output, minutes, stop_at=float("inf"), clock=None, max_num_seqs=16, **options):
-    """`stop_at` is the second at which Ctrl-C comes."""
+def run(model, output, minutes, stop_at=float("inf"), clock=None, max_num_seqs=16, limits=None, **options):
+    """`stop_at` is the second at which Ctrl-C comes, and `limits` are for the worker."""
     clock = clock or Clock()
     config = TrainingConfig(minutes=minutes, **{"max_tokens": 16} | options)
-    return train(
-        worker(model, max_num_seqs=max_num_seqs), output, config, clock=clock, interrupted=lambda: clock.now >= stop_at
-    )
+    chosen = worker(model, max_num_seqs=max_num_seqs, **limits or {})
+    return train(chosen, output, config, clock=clock, interrupted=lambda: clock.now >= stop_at)
 
 
 def prompt_file(path, count=200):
@@ -39,6 +40,15 @@ def prompt_file(path, count=200):
 
 def progress(output):
     return json.loads((output / "training/run.json").read_text())["progress"]
+
+
+def texts(output):
+    files = map(load_file, sorted(output.glob("training/text-*")))
+    return [text.tolist() for file in files for text in file["token_ids"].split(file["lengths"].tolist())]
+
+
+def head_files(output):
+    return [(output / name).read_bytes() for name in ("config.json", "model.safetensors")]
 
 
 def contents(folder):

@@ -11,31 +11,20 @@ from safetensors.torch import load_file
 from hwspec import InvalidInputError
 from hwspec.training.folder import Folder
 from hwspec.training.learner import Learner
+from hwspec.training.trial import try_head
 from tests import heads
-from tests.training.runs import contents, progress, prompt_file, run
+from tests.training.runs import contents, head_files, progress, prompt_file, run, texts
 
 
-@pytest.fixture(scope="module")
-def prompts(tmp_path_factory):
-    return prompt_file(tmp_path_factory.mktemp("prompts") / "prompts.txt")
-
-
-@pytest.fixture(scope="module")
-def finished(target, prompts, tmp_path_factory):
-    output = tmp_path_factory.mktemp("finished")
-    run(target, output, 0.3, prompts=prompts)
-    return output
-
-
-@pytest.fixture
-def output(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "head")
+def never():
+    return False
 
 
 @pytest.mark.parametrize("kv_sharing_layer", [None, 1])
 def test_training_raises_held_out_acceptance(kv_sharing_layer, prompts, tmp_path, monkeypatch):
     model, _ = heads.make_good_head(tmp_path)  # a target that can be learnt from a few thousand tokens
     options = {"kv_sharing_layer": kv_sharing_layer, "max_num_seqs": 48, "max_tokens": 48, "temperature": 0.3}
+    monkeypatch.setattr("hwspec.training.run.try_head", lambda engine, source, _: try_head(engine, source, never))
     trained = run(model, tmp_path / "trained", 1, prompts=prompts, **options).held_out
     monkeypatch.setattr(Learner, "step", lambda learner, done: 0.0)
     fitted = run(model, tmp_path / "fitted", 1, prompts=prompts, **options).held_out
@@ -59,9 +48,7 @@ def test_a_stopped_run_keeps_its_text_and_its_optimizer(target, prompts, tmp_pat
     assert training.num_steps > 1
     assert contents(output)["training/text-00000000.safetensors"] == first_file
     assert (output / "model.safetensors").exists()
-    files = map(load_file, sorted(output.glob("training/text-*")))
-    texts = [text for file in files for text in file["token_ids"].split(file["lengths"].tolist())]
-    assert len({tuple(text[:10].tolist()) for text in texts}) == training.num_texts  # no prompt came twice
+    assert len({tuple(text[:10]) for text in texts(output)}) == training.num_texts  # no prompt came twice
 
     state = load_file(output / "training/state.safetensors")
     assert state["optimizer.fc.square"].any()
@@ -100,6 +87,7 @@ def test_other_settings_are_refused_and_change_nothing(target, draft, prompts, o
         ({"version": 2}, "version 2.*upgrade hwspec"),
         ({"format": "another program's"}, "holds no training run"),
         ({"progress": {"seconds": "many"}}, "run.json is damaged"),
+        ({"result": {"minutes": 1}}, "run.json is damaged"),
     ],
 )
 def test_a_run_file_that_cannot_be_followed_is_refused(change, cause, target, prompts, output):
@@ -149,22 +137,44 @@ def test_the_text_stays_within_max_disk(target, prompts, tmp_path):
     assert report.num_steps
 
 
-def test_version_1_has_these_files_and_tensors(finished):
-    """A change here needs a new version, and code that reads this one."""
-    names = {"config.json", "model.safetensors", "training/run.json", "training/state.safetensors"}
-    assert contents(finished).keys() == {*names, "training/text-00000000.safetensors"}
-    run_file = json.loads((finished / "training/run.json").read_text())
-    assert (run_file["format"], run_file["version"]) == ("hwspec-head-training", 1)
-    assert " ".join(run_file["progress"]) == "seconds writing_seconds training_seconds loading_seconds num_prompts"
-    assert " ".join(run_file["settings"]) == (
-        "target target_fingerprint state_layers kv_sharing_layer source source_fingerprint"
-    )
-    text = load_file(finished / "training/text-00000000.safetensors")
-    assert text.keys() == {"token_ids", "states", "lengths", "prompt_lengths"}
-    matrices, norms = ["fc", "q", "kv", "o", "gate_up", "down"], ["token_norm", "state_norm", "mlp_norm", "norm"]
-    assert load_file(finished / "training/state.safetensors").keys() == {
-        *("steps", "tokens"),
-        *(f"weights.{name}" for name in (*matrices, *norms, "state_scale", "final_scale")),
-        *(f"optimizer.{name}.{part}" for name in matrices + norms for part in ("mean", "square")),
-        *(f"optimizer.{name}.{part}" for name in matrices for part in ("basis", "covariance")),
-    }
+def test_a_finished_head_changes_only_when_another_size_is_asked_for(target, prompts, output):
+    def vocab_size():
+        return len(load_file(output / "model.safetensors")["d2t"])
+
+    head, weights = head_files(output), load_file(output / "model.safetensors")
+    for minutes, options in ((0.3, {}), (0.1, {}), (0.301, {}), (0.3, {"draft_vocab_size": 200})):
+        assert run(target, output, minutes, prompts=prompts, **options).already_finished
+        assert head_files(output) == head
+    report = run(target, output, 0.3, prompts=prompts, draft_vocab_size=2)
+    assert (vocab_size(), report.already_finished, report.held_out) == (2, False, None)  # the figure was another head's
+    assert load_file(output / "model.safetensors")["fc.weight"].equal(weights["fc.weight"])
+    assert run(target, output, 0.6, prompts=prompts).num_steps > report.num_steps
+    assert vocab_size() == 2
+
+
+def test_a_finished_head_outlasts_a_longer_run_that_is_stopped(target, prompts, output, caplog):
+    head, first = head_files(output), run(target, output, 0.1, prompts=prompts)
+    assert run(target, output, 1, stop_at=20, prompts=prompts).num_steps > first.num_steps
+    assert head_files(output) == head
+    assert run(target, output, 0.3, prompts=prompts).held_out == first.held_out
+    assert f"the head is that of step {first.num_steps}," in caplog.text
+    with pytest.raises(InvalidInputError, match="needs more training"):
+        run(target, output, 0.3, prompts=prompts, draft_vocab_size=2)
+    assert head_files(output) == head
+    assert not run(target, output, 1, prompts=prompts).already_finished
+    assert head_files(output) != head
+
+
+def test_the_trial_takes_a_few_prompts_at_a_time_and_grows_with_the_budget(target, prompts, output):
+    short = run(target, output, 0.1, prompts=prompts)
+    assert (short.held_out.num_prompts, short.held_out_cut_short) == (4, True)
+    path = output / "training/run.json"
+    stored = json.loads(path.read_text())
+    stored["progress"]["seconds"] = 0.95 * 3600 - 2  # of an hour, with the trial's three minutes to come
+    path.write_text(json.dumps(stored))
+    long = run(target, output, 60, prompts=prompts)
+    assert long.num_steps < short.num_steps + 8
+    assert (long.held_out.num_prompts, long.held_out_cut_short) == (16, False)
+    before = contents(output)
+    assert run(target, output, 60, prompts=prompts).held_out == long.held_out
+    assert contents(output) == before

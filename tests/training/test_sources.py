@@ -32,10 +32,10 @@ def test_no_held_out_prompt_is_trained_on(tmp_path):
 
 def test_text_is_trained_on_as_it_is_and_once(target, tmp_path):
     documents = [f"Document {number} says this much." for number in range(10)]
-    path = tmp_path / "text.jsonl"
+    path = tmp_path / "text.txt"  # JSONL all the same
     path.write_bytes("\r\n".join(json.dumps({"text": text}) for text in documents).encode("utf-8-sig"))
-    assert run(target, tmp_path / "head", 0.2, text=path).held_out
-    assert run(target, tmp_path / "head", 0.4, text=path).num_texts == 9
+    assert run(target, tmp_path / "head", 0.3, text=path).held_out
+    assert run(target, tmp_path / "head", 0.5, text=path).num_texts == 9
     stored = load_file(tmp_path / "head/training/text-00000000.safetensors")
     texts = stored["token_ids"].split(stored["lengths"].tolist())
     assert {tiny.make_tokenizer().decode(text, skip_special_tokens=True) for text in texts} < set(documents)
@@ -47,8 +47,7 @@ def test_text_is_trained_on_as_it_is_and_once(target, tmp_path):
         ("prompts", "a.txt", "same\nsame\n", "at least two different prompts"),
         ("prompts", "a.txt", f"{'a' * 300}\n{'b' * 300}", "none of the prompts can be used: the prompt is too long"),
         ("text", "a.txt", "short", "more than 1,500 characters"),
-        ("text", "a.jsonl", '"fine"\n{"body": "x"}', "line 2: expected one JSON string"),
-        ("text", "a.jsonl", '{"text": 3}', "line 1"),
+        ("text", "a.csv", "id,text\n1,a\n2,b", "is a table"),
     ],
 )
 def test_an_unusable_file_is_refused_and_the_folder_stays_free(option, name, content, cause, target, tmp_path):
