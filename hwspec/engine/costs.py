@@ -36,6 +36,11 @@ class CostCurve:
     def __bool__(self) -> bool:
         return bool(self._samples)
 
+    @property
+    def largest(self) -> float:
+        """The tokens of the longest pass measured."""
+        return float(self._tokens[-1])
+
     def add(self, tokens: float, seconds: float) -> None:
         self._count += 1
         self._samples.setdefault(_size_class(tokens), deque(maxlen=SAMPLES)).append(
@@ -58,7 +63,7 @@ class CostCurve:
 
     def __call__(self, tokens: np.ndarray | float, hopeful: bool = False) -> np.ndarray:
         """With `hopeful`, sizes that have few measurements look cheaper."""
-        beyond = np.maximum(tokens / max(self._tokens[-1], 1), 1)
+        beyond = np.maximum(tokens / max(self.largest, 1), 1)
         seconds = np.interp(tokens, self._tokens, self._seconds) * beyond**self._growth
         if not hopeful:
             return seconds

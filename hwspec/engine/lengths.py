@@ -21,6 +21,7 @@ MARGIN = 0.04  # the best of many noisy estimates flatters, so a plan must beat 
 LOOKUP_MARGIN = 0.2  # the same for a lookup, in tokens
 WEAK_SHARE = 0.4  # a level that gains less than this share of the best request's deepest is not drafted
 SURE = 0.7  # the most tokens that a level past the plan can be expected to yield
+FAR_LONGER = 4  # times the batch: a pass that shows what a token costs when arithmetic sets the pace
 HORIZON = 256  # the most further tokens of a request that are counted on to repay a catch-up
 FIRST_GUESS, FIRST_LOOKUP_GUESS, GUESS_WEIGHT = 0.7, 0.8, 6  # acceptance before any is seen, and its weight in tokens
 PEER_WEIGHT = 6  # in tokens: how far the engine's acceptance counts in a request's own
@@ -91,7 +92,7 @@ class AutoLength:
         self._first_probes = FIRST_PROBES
 
     def choose(self, reaches: dict[Sequence, int], lookup_reaches: dict[Sequence, int], batch_size: int) -> Lengths:
-        if not self._target:
+        if not self._target or self._is_saturated(batch_size):
             return Lengths({})
         # Whether drafting pays is judged on what is known. Only how deep to draft leaves room for trying things.
         chances, limits = self._chances(reaches), np.array(list(reaches.values()), dtype=int)
@@ -147,6 +148,19 @@ class AutoLength:
             self._draft.add(draft_tokens / passes, result.draft_seconds / passes)
         if waited is not None:
             self._overhead += 0.1 * (min(max(waited - result.seconds, 0), result.seconds) - self._overhead)
+
+    def _is_saturated(self, batch_size: int) -> bool:
+        """Whether a plain token is already about as cheap as one in a far longer pass, so that no draft can pay.
+
+        Nearby sizes could not tell: their differences are then within the noise, and each try would be a loss.
+        """
+        size = self._target.largest
+        if size < FAR_LONGER * batch_size:
+            return False
+        chance = max(
+            self._drafts.chance(FIRST_GUESS, GUESS_WEIGHT), self._lookups.chance(FIRST_LOOKUP_GUESS, GUESS_WEIGHT)
+        )
+        return (1 - MARGIN) * chance * self._step_seconds(batch_size) / batch_size < float(self._target(size)) / size
 
     def _chances(self, sequences: dict[Sequence, int]) -> np.ndarray:
         usual = self._drafts.chance(FIRST_GUESS, GUESS_WEIGHT)

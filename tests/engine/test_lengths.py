@@ -65,6 +65,14 @@ def test_a_useless_draft_costs_little(cost, useless):
     assert cost(useless, 1, "auto", 8)[0] < 1.025 * cost(useless, 1, 0, 8)[0]
 
 
+def test_a_batch_that_fills_the_device_tries_no_draft_or_lookup(make_llm, target, draft):
+    executor = Priced(CPUWorker(WorkerConfig(target)), draft)
+    llm = make_llm(executor)
+    llm.generate([tiny.prompt(6, seed) for seed in range(8)], greedy(max_tokens=40))
+    assert not any(work.max_draft or work.max_lookup for step, _ in executor.steps for work in step.work)
+    assert llm.generate(tiny.prompt(6), greedy(max_tokens=40))[0].metrics.num_drafts > 5
+
+
 def test_a_slow_first_draft_does_not_end_drafting(make_llm, target, draft):
     class Cold(Priced):
         is_warm = False
