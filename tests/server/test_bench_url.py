@@ -30,7 +30,8 @@ def test_failed_requests_are_counted_and_named(server, capsys, tmp_path):
     out, err = capsys.readouterr()
     assert "requests: 4, failed: 2" in out
     assert "Time to first token" in out
-    assert "answered 400: the prompt is too long: its 419 tokens" in err  # with the chat template's
+    cause = "the request exceeds the model's maximum context length: the prompt is too long: its 419 tokens"
+    assert f"answered 400: {cause}" in err  # with the chat template's
 
 
 def test_figures_follow_from_the_times():
