@@ -102,7 +102,7 @@ class AutoLength:
             paying = dict(compress(reaches.items(), repays))
             plan = self._best(chances[repays], limits[repays], batch_size, hopeful=not self._stops_early)
         else:
-            plan = self._best(chances[:0], limits[:0], batch_size)
+            plan = self._plain(0, batch_size)
         depths = dict(zip(paying, plan.depths.tolist(), strict=True))
         lookups = self._choose_lookups(lookup_reaches, depths, plan, batch_size) if lookup_reaches else {}
         if not plan.depths.any():
@@ -169,9 +169,13 @@ class AutoLength:
     def _passes(self, depth: int) -> int:
         return depth if self._has_model else 1
 
+    def _plain(self, requests: int, batch_size: int) -> _Plan:
+        """The plan in which none of these requests drafts."""
+        return _Plan(np.zeros(requests, int), batch_size, self._step_seconds(batch_size), 0.0)
+
     def _best(self, chances: np.ndarray, reaches: np.ndarray, batch_size: int, hopeful: bool = False) -> _Plan:
         """The fastest plan for requests with these chances. Its first candidate is to draft nothing."""
-        plain = _Plan(np.zeros(len(chances), int), batch_size, self._step_seconds(batch_size), 0.0)
+        plain = self._plain(len(chances), batch_size)
         if not len(chances):
             return plain
         levels = np.arange(1, min(self._depth, reaches.max()) + 1)
