@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig, WorkerConfig
@@ -42,6 +41,8 @@ class SpecDecodeWorker(BaseWorker):
         self._host_proposer = None if isinstance(draft, ModelWorker) else draft
         self._config = config
         self._acceptance = ACCEPTANCES[config.acceptance]
+        self._is_paired = False
+        self._head: Alignment | None = None  # known once paired
         self._proposing_ranks = 1
         self._runner: StepRunner | None = None
         if self._draft:
@@ -83,6 +84,7 @@ class SpecDecodeWorker(BaseWorker):
 
     def proposing_ranks(self, size: int) -> int:
         """How many of `size` ranks would run the proposer: all of them, or rank 0 alone."""
+        self._pair()
         asked = self._config.draft_tensor_parallel_size
         if self._head and self._head.shared_layers:
             if asked not in (None, size):
@@ -90,18 +92,14 @@ class SpecDecodeWorker(BaseWorker):
             asked = size
         return draft_ranks(self._draft, self._target, size, asked) if self._draft else 1
 
-    @cached_property
-    def _head(self) -> Alignment | None:
-        """Reading this fits a head and its target to each other, so it comes before any use of the draft's spec."""
-        return attach_head(self._draft, self._target, self._config)
-
     def read_configs(self) -> list[WorkerConfig]:
-        _ = self._head
+        self._pair()
         return [config for worker in self.workers for config in worker.read_configs()]
 
     def init_device(self, group: Group | None = None) -> None:
         group = group or Group()
         self._target.init_device(group)
+        self._pair()
         self._proposing_ranks = self.proposing_ranks(group.size)
         if group.rank >= self._proposing_ranks:
             self._draft = self._host_proposer = None
@@ -118,6 +116,7 @@ class SpecDecodeWorker(BaseWorker):
             worker.load_model()
 
     def describe(self) -> WorkerInfo:
+        self._pair()
         head, target, config = self._head, self._target.describe(), self._config
         draft = self._draft.describe() if self._draft else None
         speculation = SpeculationInfo(
@@ -138,6 +137,7 @@ class SpecDecodeWorker(BaseWorker):
         return replace(target, speculation=speculation, capabilities=capabilities, block_bytes=block_bytes)
 
     def get_cache_block_size_bytes(self) -> int:
+        self._pair()
         return sum(worker.get_cache_block_size_bytes() for worker in self.workers)
 
     def determine_num_available_blocks(self) -> tuple[int, int]:
@@ -173,6 +173,15 @@ class SpecDecodeWorker(BaseWorker):
         self._runner = None
         for worker in self.workers:
             worker.shutdown()
+
+    def _pair(self) -> None:
+        """If the draft is a head, give it its spec and make the target return the states that it reads.
+
+        That needs the models' files, so it waits for the first method that uses the draft's spec.
+        """
+        if not self._is_paired:
+            self._head = attach_head(self._draft, self._target, self._config)
+            self._is_paired = True
 
     def _shares_memory(self) -> bool:
         pool = self._target.memory_pool
