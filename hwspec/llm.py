@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from typing import Any, Never, Self
 
@@ -110,3 +110,13 @@ class LLM(Frontend):
         finally:
             if unfinished:
                 self._loop.abort(requests)
+
+
+@contextmanager
+def varied(llm: LLM, depth: int | None, overlap: bool | None) -> Iterator[None]:
+    """For benchmarks: run `llm` for a while with a fixed draft depth, or overlap on or off. None is as configured."""
+    llm._loop.call(lambda engine: engine.vary(depth, overlap))
+    try:
+        yield
+    finally:
+        llm._loop.call(Engine.vary)

@@ -11,7 +11,7 @@ from hwspec.bench import machine
 from hwspec.bench.report import Bandwidth, Batch, Comparison, Memory, Rates, Report, Setup, Variant
 from hwspec.engine.outputs import Stats
 from hwspec.errors import InvalidInputError
-from hwspec.llm import LLM
+from hwspec.llm import LLM, varied
 from hwspec.options import refusal
 from hwspec.sampling.params import SamplingParams
 
@@ -35,11 +35,10 @@ class _Mode:
 
     def run(self, prompts: TokenPrompts) -> None:
         llm = self.llm
-        llm._loop.call(lambda engine: engine.vary(self.depth, self.overlap))
-        before = llm.stats()
-        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], self.params, use_tqdm=False)
-        after = llm.stats()
-        llm._loop.call(lambda engine: engine.vary())
+        with varied(llm, self.depth, self.overlap):
+            before = llm.stats()
+            outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], self.params, use_tqdm=False)
+            after = llm.stats()
         if any(output.outputs[0].finish_reason == "error" for output in outputs):
             raise InvalidInputError("the model's logits were not numbers; check the checkpoint, or try dtype float32")
         if after.num_prefix_hit_tokens > before.num_prefix_hit_tokens:
