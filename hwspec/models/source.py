@@ -61,6 +61,8 @@ class Source:
         if self.commit and self._snapshot is None:
             files = ("config.json", *files)  # the others may all be optional, and this one gives a copy its folder
         for file in files:
+            if self._snapshot and self._is_known_missing(file):
+                continue
             # The first file pins the commit. Later ones then match it, and need no request once they are cached.
             revision = self.commit or self._revision
             try:
@@ -74,3 +76,8 @@ class Source:
                 self.commit = self._snapshot.name
         assert self._snapshot is not None
         return self._snapshot
+
+    def _is_known_missing(self, file: str) -> bool:
+        """The cache notes which files a commit lacks, but `hf_hub_download` would ask the Hub for each again."""
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, self._download_dir, self.commit)
+        return cached is huggingface_hub._CACHED_NO_EXIST  # a documented result, despite its name

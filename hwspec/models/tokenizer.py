@@ -39,7 +39,10 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
 
 def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
     """Whether both have the same tokenizer.json, which is far quicker to learn than what their tokens are."""
-    files = [_source(config).fetch(*_VOCABULARIES, *_SETTINGS) / "tokenizer.json" for config in (one, other)]
+    try:
+        files = [_source(config).fetch("tokenizer.json") / "tokenizer.json" for config in (one, other)]
+    except InvalidInputError:  # a tokenizer can do without this file, and loading it will report any other cause
+        return False
     return all(file.is_file() for file in files) and filecmp.cmp(files[0], files[1], shallow=False)
 
 

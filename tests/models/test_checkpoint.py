@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -92,6 +93,42 @@ def test_hub_files_come_from_one_commit_and_only_listed_shards_are_fetched(make_
     make_llm("owner/model")
     assert [file for file, _ in asked if file.endswith(".safetensors")] == [shard.name for shard in sharded]
     assert [revision for _, revision in asked] == [None] + [tmp_path.name] * (len(asked) - 1)
+
+
+@pytest.fixture
+def hub(target, tmp_path, monkeypatch):
+    """Serves `target` under any name into a cache at `tmp_path`. Returns each (name, file) that took a request."""
+    requests, commit = [], "c" * 40
+
+    def download(name, file, revision, cache_dir):
+        cache = Path(cache_dir, f"models--{name.replace('/', '--')}")
+        exists = Path(target, file).exists() and (name, file) != ("owner/slow", "tokenizer.json")
+        path = cache / ("snapshots" if exists else ".no_exist") / commit / file
+        if not (revision == commit and exists and path.exists()):
+            requests.append((name, file))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not exists:
+            path.touch()
+            raise errors.RemoteEntryNotFoundError("no", response=Mock(headers={}))
+        return str(shutil.copy(Path(target, file), path))
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return requests
+
+
+def test_a_second_start_asks_the_hub_only_for_each_models_commit(make_llm, hub, tmp_path):
+    options = {"download_dir": str(tmp_path), "speculative_config": {"model": "owner/draft"}}
+    make_llm("owner/model", **options)
+    assert [file for name, file in hub if name == "owner/draft" and "token" in file] == ["tokenizer.json"]
+    hub.clear()
+    assert make_llm("owner/model", **options).get_tokenizer().chat_template
+    assert hub == [("owner/model", "config.json"), ("owner/draft", "config.json")]
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_hub_draft_needs_no_tokenizer_file(make_llm, tmp_path):
+    llm = make_llm("owner/model", download_dir=str(tmp_path), speculative_config={"model": "owner/slow"})
+    assert llm.describe().speculation.method == "draft_model"
 
 
 @pytest.mark.parametrize(
