@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import resource
 import time
-from collections.abc import Generator, Mapping
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import hwspec
@@ -19,13 +20,27 @@ if TYPE_CHECKING:
 
 NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try --dtype float32"
 OPEN_FILES = 65536
+OBJECTS_PER_COLLECTION = 1_000_000  # while a model loads: more than the imports make
 
 
 def load(model: str, options: Mapping[str, Any]) -> LLM:
     """Load a model and say where it runs."""
-    llm = hwspec.LLM(model, **options)
+    with _collecting_rarely():
+        llm = hwspec.LLM(model, **options)
     announce(model, llm)
     return llm
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Importing torch and transformers makes objects that last, which the garbage collector would scan many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def announce(model: str, llm: Frontend) -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -66,6 +67,13 @@ def test_ctrl_c_while_loading_ends_quietly(cli, target, monkeypatch):
     monkeypatch.setattr("hwspec.llm.assemble", interrupt)
     run = cli("generate", target, "hi")
     assert (run.status, run.err) == (130, "")
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), (["--max-model-len", "1000000"], 2)])
+def test_garbage_is_collected_as_usual_after_loading(cli, target, flags, status):
+    before = gc.get_threshold()
+    assert cli("generate", target, "hi", "--max-tokens", "1", *flags).status == status
+    assert gc.get_threshold() == before
 
 
 def test_a_closed_pipe_ends_quietly(target):
