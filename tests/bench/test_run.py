@@ -11,6 +11,7 @@ from hwspec import InvalidInputError, SamplingParams
 from hwspec.bench import machine
 from hwspec.bench.run import run_benchmark
 from hwspec.bench.workload import random_prompts
+from hwspec.llm import varied
 from hwspec.workers.cpu import kernels
 
 PARAMS = SamplingParams(temperature=0.8, max_tokens=20, ignore_eos=True)
@@ -85,6 +86,14 @@ def test_variants_run_with_their_own_length_and_overlap(make_llm, target):
     assert all(variant.configured_speedup.count == 2 for variant in report.variants)
     with pytest.raises(InvalidInputError, match="from 1 to 5"):
         run_benchmark(llm, [[3]], params, compare_lengths=[6])
+
+
+def test_a_variation_ends_with_a_run_that_fails(make_llm, target):
+    llm = make_llm(speculative_config={"model": target, "quantization": None, "num_speculative_tokens": 5})
+    with pytest.raises(InvalidInputError, match="empty"), varied(llm, 1, None):
+        llm.generate("")
+    llm.generate("Hi", replace(PARAMS, max_tokens=7))
+    assert llm.stats().num_accepted_tokens_per_pos == [1] * 5
 
 
 @pytest.mark.usefixtures("known_bandwidth")

@@ -270,6 +270,17 @@ def test_kv_is_not_shared_with_a_head_whose_keys_differ(make_llm, pairs, tmp_pat
         make_llm(target, speculative_config=speculation(make_head(tmp_path, good.target, **settings), "shared"))
 
 
+@pytest.mark.parametrize("first", ["describe", "get_cache_block_size_bytes", "read_configs", "init_device"])
+def test_whichever_method_comes_first_pairs_the_head_with_its_target(pairs, first):
+    folder, made = pairs["eagle3"]
+    target, head = CPUWorker(WorkerConfig(folder)), CPUWorker(WorkerConfig(made.folder))
+    worker = SpecDecodeWorker.create(target, head)
+    assert target.state_layers == ()
+    getattr(worker, first)()
+    assert target.state_layers == head.spec.state_layers
+    assert len(target.state_layers) == 3
+
+
 def test_head_options_need_a_head_and_a_head_needs_hidden_states(make_llm, pairs, draft):
     for options in ({"method": "ngram"}, {"model": draft}):
         with pytest.raises(InvalidInputError, match="need an EAGLE head"):
