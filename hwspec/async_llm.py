@@ -6,14 +6,13 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Never, Self, TypeVar
 
 from hwspec.assembly import assemble
 from hwspec.engine.core import Engine
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
 from hwspec.engine.request import Event
-from hwspec.errors import EngineDeadError
 from hwspec.frontend import Checked, Conversation, Frontend, ParamsInput, PromptInput, progress_bar
 from hwspec.sampling.params import SamplingParams
 
@@ -103,13 +102,15 @@ class AsyncLLM(Frontend):
         return [outputs[index] for index in range(len(checked))]
 
     async def _run(
-        self, checked: Sequence[Checked], streams: bool
+        self, checked: Sequence[Checked], streams: bool, events: asyncio.Queue[tuple[int, Event]] | None = None
     ) -> AsyncGenerator[tuple[int, Delta | RequestOutput], None]:
-        """Start the requests together, and yield each event with the index of its prompt. Closing aborts them."""
-        events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        """Start the requests together, and yield each event with the index of its prompt. Closing aborts them.
+
+        A caller that brings the queue of `events` can end the run by putting an exception on it.
+        """
+        events = asyncio.Queue() if events is None else events
         requests = self._requests(checked, self._sender(events), streams)
         unfinished = len(requests)
-        self._open.add(events)
         try:
             self._loop.add(requests)
             while unfinished:
@@ -119,19 +120,8 @@ class AsyncLLM(Frontend):
                 unfinished -= isinstance(event, RequestOutput)
                 yield index, event
         finally:
-            self._open.remove(events)
             if unfinished:
                 self._loop.abort(requests)
-
-    @cached_property
-    def _open(self) -> set[asyncio.Queue[tuple[int, Event]]]:
-        """The events of each `_run` that has not ended."""
-        return set()
-
-    def _fail_open_calls(self, cause: str) -> None:
-        """For their event loop to call. The engine would tell them only after the step in progress."""
-        for events in self._open:
-            events.put_nowait((0, EngineDeadError(cause)))
 
     async def _call(self, function: Callable[[Engine], T]) -> T:
         answer: asyncio.Queue[T | Exception] = asyncio.Queue()

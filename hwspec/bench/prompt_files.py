@@ -38,6 +38,14 @@ def read_documents(path: Path) -> list[str]:
     return [content] if isinstance(content, str) else content
 
 
+def read_text_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return read_text(file, str(path))
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+
+
 def read_text(file: BinaryIO, name: str) -> str:
     """All of a UTF-8 file, with every kind of line ending as a line feed."""
     data = file.read(MAX_FILE_BYTES + 1)
@@ -62,11 +70,7 @@ def _read_file(path: Path, item_of: Callable[[object], _Item], table_advice: str
     """A plain file's text, or an item for each line of JSONL. A file is JSONL if its name or its first line says so."""
     if path.suffix.lower() in _TABLE_SUFFIXES:
         raise InvalidInputError(f"{path} is a table; {table_advice}")
-    try:
-        with path.open("rb") as file:
-            text = read_text(file, str(path))
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    text = read_text_file(path)
     _, first = next(_lines(text), (0, ""))
     if path.suffix.lower() not in _JSONL_SUFFIXES and not _OPENS_OBJECT.match(first):
         return text

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-import hwspec
-from hwspec.bench.prompt_files import read_text
+from hwspec.bench.prompt_files import read_text_file
 from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
 from hwspec.cli.session import allow_many_connections, announce
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from hwspec.async_llm import AsyncLLM
 
 
 @with_option_flags(without=set(SamplingParams.names()) - {"seed"})
@@ -43,14 +39,15 @@ def serve(
     model, api_key = settings.choose_model(model_argument), api_key_or_variable(api_key)
     template = _read_template(chat_template) if chat_template else None
 
-    def load() -> AsyncLLM:
-        llm = hwspec.AsyncLLM(model, **settings.llm_options, **settings.sampling_options)  # the latter has the seed
-        announce(model, llm)
-        return llm
-
     allow_many_connections()
     with _listen(host, port) as listener:
+        from hwspec.server.model import ServedLLM
         from hwspec.server.run import run_server
+
+        def load() -> ServedLLM:
+            llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)  # the latter has the seed
+            announce(model, llm)
+            return llm
 
         run_server(
             listener,
@@ -75,11 +72,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _read_template(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            template = read_text(file, str(path))
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from None
+    template = read_text_file(path)
     if not template.strip():
         raise InvalidInputError(f"{path} is empty")
     return template

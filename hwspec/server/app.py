@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from prometheus_client import generate_latest
 from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
@@ -16,10 +16,10 @@ from hwspec import __version__
 from hwspec.errors import EngineDeadError, InvalidInputError
 from hwspec.server.errors import ApiError
 from hwspec.server.gate import Gate
-from hwspec.server.protocol import ChatRequest, CompletionRequest, Generation, explain
+from hwspec.server.protocol import ChatRequest, CompletionRequest, Generation
 from hwspec.server.service import Service
 
-CHAT_PATH = "/v1/chat/completions"
+SCHEMA_REFERENCE = "#/components/schemas/{model}"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # the format that every Prometheus reads
 
 
@@ -51,12 +51,12 @@ class ErrorBody(BaseModel):
 class _Generated(Response):
     """Generates while it is sent, so that one `finally` covers a request from its place in the queue to its end."""
 
-    def __init__(self, service: Service, body: Generation, size: int) -> None:
+    def __init__(self, service: Service, kind: type[Generation], data: bytes) -> None:
         super().__init__()
-        self._service, self._body, self._size = service, body, size
+        self._service, self._kind, self._data = service, kind, data
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if response := await self._service.respond(self._body, self._size, send):
+        if response := await self._service.respond(self._kind, self._data, send):
             await response(scope, receive, send)
 
 
@@ -69,12 +69,11 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
         redirect_slashes=False,
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
         exception_handlers=dict.fromkeys(
-            (ApiError, InvalidInputError, EngineDeadError, RequestValidationError, HTTPException, Exception), _refuse
+            (ApiError, InvalidInputError, EngineDeadError, HTTPException, Exception), _refuse
         ),
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},  # it can carry prompts
     )
     app.add_middleware(Gate, api_key=api_key, is_loopback=is_loopback, check_open=status.check_open)
-    streamable: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
 
     def service() -> Service:
         assert status.service is not None  # or the gate would have answered
@@ -84,15 +83,15 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
         length, created = service().llm.describe().max_model_len, service().created
         return {"id": name, "object": "model", "created": created, "owned_by": "hwspec", "max_model_len": length}
 
-    @app.post("/v1/completions", responses=streamable)
-    async def completions(body: CompletionRequest, request: Request) -> Response:
+    @app.post("/v1/completions", openapi_extra=_schema_of_route(CompletionRequest))
+    async def completions(request: Request) -> Response:
         """Continue one prompt or several."""
-        return _Generated(service(), body, len(await request.body()))
+        return _Generated(service(), CompletionRequest, await request.body())
 
-    @app.post(CHAT_PATH, responses=streamable)
-    async def chat_completions(body: ChatRequest, request: Request) -> Response:
+    @app.post("/v1/chat/completions", openapi_extra=_schema_of_route(ChatRequest))
+    async def chat_completions(request: Request) -> Response:
         """Answer a conversation."""
-        return _Generated(service(), body, len(await request.body()))
+        return _Generated(service(), ChatRequest, await request.body())
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -116,15 +115,24 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
         """Metrics for Prometheus."""
         return Response(generate_latest(service().metrics.registry), media_type=CONTENT_TYPE)
 
+    _, schemas = models_json_schema(
+        [(CompletionRequest, "validation"), (ChatRequest, "validation")], ref_template=SCHEMA_REFERENCE
+    )
+    app.openapi()["components"]["schemas"] |= schemas["$defs"]  # FastAPI keeps this dict, and serves it
     return app
 
 
+def _schema_of_route(kind: type[Generation]) -> dict[str, Any]:
+    """The body is no parameter of its route, since FastAPI would parse it on the event loop."""
+    body = {"schema": {"$ref": SCHEMA_REFERENCE.format(model=kind.__name__)}}
+    return {
+        "requestBody": {"required": True, "content": {"application/json": body}},
+        "responses": {"200": {"content": {"text/event-stream": {}}}},
+    }
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        kind = ChatRequest if request.scope["path"] == CHAT_PATH else CompletionRequest
-        error = explain(kind, error.body, error.errors()[0])
-    elif isinstance(error, HTTPException):
-        route = f"{request.method} {request.scope['path']}"
-        message = f"the body is not valid JSON: {error.__cause__}" if error.status_code == 400 else error.detail
-        error = ApiError(error.status_code, f"{route}: {message}", headers=error.headers)
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.scope['path']}: {error.detail}"
+        error = ApiError(error.status_code, message, headers=error.headers)
     return ApiError.of(error).response()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -231,21 +230,3 @@ class ChatRequest(Generation):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return {"logprobs": self.top_logprobs if self.logprobs else None}
-
-
-def explain(kind: type[BaseModel], body: Any, error: Mapping[str, Any]) -> ApiError:
-    """One sentence for one of pydantic's errors, which names the field and none of the members of its union."""
-    if error["type"] == "json_invalid":
-        return ApiError(400, f"the body is not valid JSON: {error['ctx']['error']} at character {error['loc'][1]}")
-    if not isinstance(body, dict) or len(error["loc"]) < 2:
-        return ApiError(400, "the body must be a JSON object")
-    _, name, *rest = error["loc"]
-    path = name
-    if name == "messages" and len(rest) > 1:
-        kind, body, name, path = Message, body[name][rest[0]], rest[1], f"messages[{rest[0]}].{rest[1]}"
-    if body.get(name) is None:
-        return ApiError(400, f"{path} is required", path)
-    field = kind.model_fields.get(name)
-    if field and field.description:
-        return ApiError(400, f"{path} must be {field.description}, not {reprlib.repr(body[name])}", path)
-    return ApiError(400, f"{path}: {error['msg']}, not {reprlib.repr(error['input'])}", path)

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from hwspec.async_llm import AsyncLLM
 from hwspec.server.app import Status, make_app
+from hwspec.server.model import ServedLLM
 from hwspec.server.service import Service
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they are the ones to close it
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 def run_server(
     listener: socket.socket,
-    load: Callable[[], AsyncLLM],
+    load: Callable[[], ServedLLM],
     *,
     names: Sequence[str],
     api_key: str | None,
@@ -60,7 +60,7 @@ def run_server(
             asyncio.run_coroutine_threadsafe(status.service.watch(lambda: status.deadline), loop).result()
         finally:
             with _handling(signal.SIG_DFL):  # this waits for the step in progress, and one more signal does not
-                llm._shutdown()
+                llm.close()
     if signal.SIGINT in signals:
         raise KeyboardInterrupt
 

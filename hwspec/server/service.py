@@ -1,4 +1,4 @@
-"""Running the requests that the routes have parsed: the queue's limit, tokenizing, health and the end."""
+"""Running the requests that the routes receive: the queue's limit, parsing and tokenizing, health and the end."""
 
 from __future__ import annotations
 
@@ -7,23 +7,23 @@ import logging
 import reprlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 
 from starlette.responses import Response
 from starlette.types import Send
 
-from hwspec.async_llm import AsyncLLM
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
-from hwspec.engine.prompts import Prompt
 from hwspec.errors import EngineDeadError
 from hwspec.frontend import Checked
 from hwspec.server.answers import Answer, ChatAnswer, CompletionAnswer
 from hwspec.server.errors import ApiError
 from hwspec.server.logprobs import Speller
 from hwspec.server.metrics import Metrics, Observer
-from hwspec.server.protocol import ChatRequest, CompletionRequest, Generation
+from hwspec.server.model import ServedLLM
+from hwspec.server.parsing import parse
+from hwspec.server.protocol import CompletionRequest, Generation
 from hwspec.server.streaming import send_events
 
 LARGE_BODY_BYTES = 64 * 1024
@@ -37,15 +37,15 @@ logger = logging.getLogger(__name__)
 class Service:
     """A loaded model under its served names. Only the server's event loop may call it."""
 
-    def __init__(self, llm: AsyncLLM, names: Sequence[str], max_queued: int, chat_template: str | None) -> None:
+    def __init__(self, llm: ServedLLM, names: Sequence[str], max_queued: int, chat_template: str | None) -> None:
         self.llm, self.names, self.created = llm, names, int(time.time())
         self._chat_template = chat_template
         if chat_template:  # a mistake in it is the operator's to see, and not each client's
-            llm._chat_reader(chat_template, True, False, None)([{"role": "user", "content": "Hello"}])
+            llm.check_template(chat_template)
         self._capacity = llm.describe().max_num_seqs + max_queued
         self._num_choices = 0  # taken in and not yet ended
         self._num_responses = 0  # not yet sent to their end
-        self._speller = Speller(llm._reader.vocabulary)
+        self._speller = Speller(llm.vocabulary)
         # Large bodies take turns, so that they cannot hold up small ones, nor take their memory all at once.
         self._large_lane = ThreadPoolExecutor(1, "hwspec-large")
         self.metrics = Metrics(names[0], self._snapshot)
@@ -56,13 +56,51 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return name or self.names[0]
 
-    async def respond(self, body: Generation, size: int, send: Send) -> Response | None:
-        """The response to a body of `size` bytes; or None, once it has been streamed. Cancelling aborts it."""
-        arrival, model = time.perf_counter(), self.check_model(body.model)
-        self._check_room(body.num_choices)
-        unfinished = body.num_choices
-        self._num_choices += unfinished
+    async def respond(self, kind: type[Generation], data: bytes, send: Send) -> Response | None:
+        """The response to a body; or None, once it has been streamed. Cancelling aborts it."""
+        arrival = time.perf_counter()
         self._num_responses += 1
+        try:
+            if len(data) <= LARGE_BODY_BYTES:
+                return await self._answer(parse(kind, data), arrival, None, send)
+            return await self._answer(await self._parse_large(kind, data), arrival, self._large_lane, send)
+        finally:
+            self._num_responses -= 1
+
+    async def check_health(self) -> None:
+        """Never waits for a step: one in progress fails by itself if a rank dies. Idle ranks are asked."""
+        self.llm.check_alive()
+        if not self.llm.is_busy:
+            try:
+                await asyncio.wait_for(self.llm.check_health(), PING_SECONDS)
+            except TimeoutError:
+                if not self.llm.is_busy:
+                    raise ApiError(503, f"the ranks did not all answer within {PING_SECONDS} s") from None
+
+    async def watch(self, deadline: Callable[[], float | None]) -> None:
+        """Run until a `deadline` is set, and then until it passes or all is sent. Raises if the engine dies."""
+        health = asyncio.create_task(self._await_death())
+        try:
+            while (end := deadline()) is None or (self._num_responses and time.monotonic() < end):
+                if (await asyncio.wait([health], timeout=WATCH_SECONDS))[0]:
+                    self.llm.fail_open_calls(str(health.result()))
+                    raise health.result()
+        finally:
+            health.cancel()
+        if self._num_responses:
+            logger.warning("ending %d requests that are still open", self._num_responses)
+            self.llm.fail_open_calls("the server was shut down")
+
+    async def _parse_large(self, kind: type[Generation], data: bytes) -> Generation:
+        self._take_room(1)  # so that the queue's limit holds for the bodies that wait their turn
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._large_lane, parse, kind, data)
+        finally:
+            self._num_choices -= 1
+
+    async def _answer(self, body: Generation, arrival: float, lane: Executor | None, send: Send) -> Response | None:
+        model, unfinished = self.check_model(body.model), body.num_choices
+        self._take_room(unfinished)
         outputs: dict[int, RequestOutput] = {}
 
         def release(count: int) -> None:
@@ -73,7 +111,7 @@ class Service:
         async def deltas() -> AsyncGenerator[tuple[int, Delta], None]:
             observer = Observer(self.metrics, arrival, [len(prompt.token_ids) for prompt, _ in checked])
             try:
-                async with aclosing(self.llm._run(checked, streams=True)) as events:
+                async with aclosing(self.llm.events(checked)) as events:
                     async for index, event in events:
                         if isinstance(event, RequestOutput):
                             observer.output(event)
@@ -101,7 +139,6 @@ class Service:
                 yield answer.usage_chunk(list(outputs.values()))
 
         try:
-            lane = self._large_lane if size > LARGE_BODY_BYTES else None
             checked, answer = await asyncio.get_running_loop().run_in_executor(lane, self._read, body, model)
             if body.stream:
                 await send_events(chunks(), send)
@@ -112,58 +149,29 @@ class Service:
             return Response(await asyncio.to_thread(answer.whole, ordered), media_type="application/json")
         finally:
             release(unfinished)
-            self._num_responses -= 1
-
-    async def check_health(self) -> None:
-        """Never waits for a step: one in progress fails by itself if a rank dies. Idle ranks are asked."""
-        self.llm._loop.check_alive()
-        if not self.llm._loop.is_busy:
-            try:
-                await asyncio.wait_for(self.llm.check_health(), PING_SECONDS)
-            except TimeoutError:
-                if not self.llm._loop.is_busy:
-                    raise ApiError(503, f"the ranks did not all answer within {PING_SECONDS} s") from None
-
-    async def watch(self, deadline: Callable[[], float | None]) -> None:
-        """Run until a `deadline` is set, and then until it passes or all is sent. Raises if the engine dies."""
-        health = asyncio.create_task(self._await_death())
-        try:
-            while (end := deadline()) is None or (self._num_responses and time.monotonic() < end):
-                if (await asyncio.wait([health], timeout=WATCH_SECONDS))[0]:
-                    self.llm._fail_open_calls(str(health.result()))
-                    raise health.result()
-        finally:
-            health.cancel()
-        if self._num_responses:
-            logger.warning("ending %d requests that are still open", self._num_responses)
-            self.llm._fail_open_calls("the server was shut down")
 
     async def _await_death(self) -> EngineDeadError:
         while True:
             try:
-                self.llm._loop.check_alive()
-                if not self.llm._loop.is_busy:
+                self.llm.check_alive()
+                if not self.llm.is_busy:
                     await self.llm.check_health()
             except EngineDeadError as error:
                 return error
             await asyncio.sleep(WATCH_SECONDS)
 
-    def _check_room(self, count: int) -> None:
+    def _take_room(self, count: int) -> None:
         if count > self._capacity:
             raise ApiError(400, f"prompts times n is {count}, and this server holds at most {self._capacity}", "n")
         if self._num_choices + count > self._capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full", headers={"Retry-After": "1"})
+        self._num_choices += count
 
     def _read(self, body: Generation, model: str) -> tuple[list[Checked], Answer]:
         """Runs on a thread, since it tokenizes."""
-        llm, inputs = self.llm, body.inputs
-        read: Callable[[object], Prompt] = llm._reader.read
-        if isinstance(body, ChatRequest):
-            template = body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs
-            read = llm._chat_reader(self._chat_template, *template)
-        checked = llm._read(inputs, read, body.sampling_params(), numbered=len(inputs) > 1)
+        checked = self.llm.read(body, self._chat_template)
         prompts = [prompt for prompt, _ in checked]
-        longest, limit = max(len(prompt.token_ids) for prompt in prompts), llm.describe().max_model_len
+        longest, limit = max(len(prompt.token_ids) for prompt in prompts), self.llm.describe().max_model_len
         if longest + (body.token_limit or 0) > limit:
             raise ApiError(
                 400,
@@ -183,5 +191,5 @@ class Service:
 
     def _snapshot(self) -> Stats:
         """The engine does not yet know of requests that are being tokenized, or that came during this step."""
-        stats = self.llm._loop.snapshot()
+        stats = self.llm.snapshot()
         return replace(stats, num_waiting=max(self._num_choices - stats.num_running, 0))

@@ -1,5 +1,6 @@
 """Bad requests, and clients that leave."""
 
+import http.client
 import json
 from contextlib import closing
 
@@ -40,6 +41,7 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"264": 1}}, "outside the vocabulary"),
     ({"suffix": "b"}, "'suffix' is not supported"),
     ({"best_of": 2}, "'best_of' is not supported"),
+    ({"metadata": [[]] * 2**19}, "at most 524,288 strings, lists and objects"),
     ({"temprature": 1}, "did you mean 'temperature'"),
 ]
 BAD_CHATS = [
@@ -97,6 +99,12 @@ def test_values_at_the_limits_are_served(server):
     assert server.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 2, **extremes}).status == 200
     assert server.ask(COMPLETIONS, {"prompt": "a" * 250, "max_tokens": 5}).status == 200
     assert server.ask(COMPLETIONS, b'{"prompt": "a"}'.ljust(MAX_BODY_BYTES)).status == 200
+
+
+def test_head_asks_for_health_too(server):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    connection.request("HEAD", "/health")
+    assert reply(connection).status == 200
 
 
 def test_a_history_with_a_tool_call_is_served(server):

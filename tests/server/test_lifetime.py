@@ -3,6 +3,7 @@
 import signal
 import socket
 import tempfile
+import time
 from pathlib import Path
 
 import openai
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from hwspec.cli import main
+from hwspec.server.run import FLUSH_SECONDS
 from tests.server.process import CHAT, COMPLETIONS, HI, NAME, Server, events, free_port, reply, until
 
 KEY = "a-made-up-key"
@@ -73,6 +75,17 @@ def test_requests_that_outlast_the_timeout_are_told_even_within_a_step(target, t
             assert "shut down" in events(reply(streamed).text)[-1]["error"]["message"]
         assert server.process.wait(60) == 130
     assert "Traceback" not in server.log
+
+
+def test_a_finished_answer_that_the_sockets_cannot_hold_still_reaches_a_slow_client(target, tmp_path):
+    body = {"prompt": [5] * 200, "max_tokens": 1, "n": 128, "echo": True, "logprobs": 20}
+    with Server(tmp_path, target, QUICK, "--shutdown-timeout", 3600) as server:
+        response = server.ready().send(COMPLETIONS, body).getresponse()  # only its headers are read
+        server.process.terminate()
+        time.sleep(FLUSH_SECONDS + 1)
+        assert server.process.poll() is None
+        assert len(response.read()) == int(response.headers["Content-Length"]) > 16 * 2**20
+        assert server.process.wait(60) == 0
 
 
 def test_further_signals_end_the_wait_and_then_a_step_that_hangs(target, tmp_path):

@@ -1,0 +1,57 @@
+"""From the bytes of a body to a checked request, or to one sentence that says what is wrong with it."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from hwspec.server.errors import ApiError
+from hwspec.server.protocol import Generation, Message
+
+# Strings, lists and objects. The parser holds the interpreter's lock, and millions of them would keep it for seconds.
+MAX_PARTS = 2**19
+
+
+def parse(kind: type[Generation], data: bytes) -> Generation:
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogatepass")  # as `json.loads` would
+        if _has_too_many_parts(text):
+            raise ApiError(400, f"the body may hold at most {MAX_PARTS:,} strings, lists and objects")
+        fields = json.loads(text or "null")
+    except json.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error.msg} at character {error.pos}") from None
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(kind, fields, error.errors()[0]) from None
+
+
+def _has_too_many_parts(text: str) -> bool:
+    """Without its escapes, the text alternates at each quote between what is outside a string and what is inside."""
+    text = text.replace("\\\\", "").replace('\\"', "")
+    if (strings := text.count('"') // 2) > MAX_PARTS:
+        return True
+    outside = "".join(text.split('"')[::2])
+    return strings + outside.count("[") + outside.count("{") > MAX_PARTS
+
+
+def _explain(kind: type[BaseModel], fields: Any, error: Mapping[str, Any]) -> ApiError:
+    """One sentence for one of pydantic's errors, which names the field and none of the members of its union."""
+    name, *rest = error["loc"]
+    path = name
+    if name == "messages" and len(rest) > 1:
+        kind, fields, name, path = Message, fields[name][rest[0]], rest[1], f"messages[{rest[0]}].{rest[1]}"
+    if fields.get(name) is None:
+        return ApiError(400, f"{path} is required", path)
+    field = kind.model_fields.get(name)
+    if field and field.description:
+        return ApiError(400, f"{path} must be {field.description}, not {reprlib.repr(fields[name])}", path)
+    return ApiError(400, f"{path}: {error['msg']}, not {reprlib.repr(error['input'])}", path)
