@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Real
 from typing import Any
 
 from hwspec.errors import InvalidInputError
@@ -19,6 +20,7 @@ MAX_TOPK = 16
 REJECTION_TOKENS = 4
 MAX_PROMPT_LOOKUP = 64
 GIB = 2**30
+MAX_GIB = 2**20
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
@@ -61,8 +63,8 @@ class WorkerConfig(Options):
         self._check_integer("max_num_seqs", 1, 2**16)
         self._check_integer("max_num_batched_tokens", 1, 2**20)
         self._check_number("gpu_memory_utilization", 0, 1, above_low=True)
-        self._check_number("swap_space", 0, 2**20)
-        self._check_number("cpu_kvcache_space", 0, 2**20, above_low=True)
+        self._check_number("swap_space", 0, MAX_GIB)
+        self._check_number("cpu_kvcache_space", 0, MAX_GIB, above_low=True)
         if not isinstance(self.device_options, Mapping | None):
             raise refusal("device_options", "a dict", self.device_options)
         self._set("device_options", dict(self.device_options or {}))
@@ -130,6 +132,13 @@ class EngineConfig(Options):
         self._check_integer("seed")
         self._check_integer("num_gpu_blocks_override", 1)
         self._check_flags("enable_prefix_caching", "async_scheduling")
+
+
+def device_bytes(name: str, gib: object) -> int:
+    """The memory of a device that is only imagined, from the option that gives it in GiB."""
+    if isinstance(gib, bool) or not isinstance(gib, Real) or not 0 < float(gib) <= MAX_GIB:
+        raise refusal(name, f"a number of GiB above 0 and at most {MAX_GIB}", gib)
+    return int(float(gib) * GIB)
 
 
 def _text(name: str, value: object) -> str:

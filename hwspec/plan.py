@@ -10,17 +10,15 @@ from typing import Any
 import torch
 
 from hwspec.assembly import with_speculation
-from hwspec.config import GIB, WorkerConfig
+from hwspec.config import GIB, WorkerConfig, device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.executor.config import ExecutorConfig
 from hwspec.models.group import Group
 from hwspec.models.shard import Shard, why_indivisible
-from hwspec.options import refusal, refuse_unknown
+from hwspec.options import refuse_unknown
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.registry import load_backend
-
-MAX_DEVICE_GIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -61,13 +59,12 @@ def make_plan(
     """Plan for devices of `device_memory` GiB each. The other options are those of `LLM`; no weights are read."""
     refuse_unknown(options, WorkerConfig.names(), "make_plan")
     size = ExecutorConfig(tensor_parallel_size=tensor_parallel_size).tensor_parallel_size
-    if not (isinstance(device_memory, int | float) and 0 < device_memory <= MAX_DEVICE_GIB):
-        raise refusal("device_memory", f"a number of GiB above 0 and at most {MAX_DEVICE_GIB}", device_memory)
+    memory_bytes = device_bytes("device_memory", device_memory)
     if device == "auto":
         raise InvalidInputError("a plan is for devices that need not be here, so name the device, such as cuda")
     if isinstance(speculative_config, Mapping) and "device" in speculative_config:
         raise InvalidInputError("a plan covers one kind of device; plan a draft on another device by itself")
-    backend = type(device, (_Imagined, load_backend(device)), {"memory_bytes": int(device_memory * GIB)})
+    backend = type(device, (_Imagined, load_backend(device)), {"memory_bytes": memory_bytes})
     target = backend(replace(WorkerConfig(model, **options), load_format="dummy"))  # so that a head's files stay unread
     worker = with_speculation(target, speculative_config)
     worker.describe()  # reads the configs once, and refuses what no number of ranks would mend

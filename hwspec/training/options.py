@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from hwspec.config import MAX_GIB
 from hwspec.errors import InvalidInputError
 from hwspec.options import Options
 
@@ -30,7 +31,7 @@ class TrainingConfig(Options):
         self._check_number("minutes", 0, MAX_MINUTES, above_low=True)
         self._check_integer("kv_sharing_layer", 0)
         self._check_integer("draft_vocab_size", 2)
-        self._check_number("max_disk", 0, 2**20, above_low=True)
+        self._check_number("max_disk", 0, MAX_GIB, above_low=True)
         self._check_integer("max_tokens", 2)
         self._check_number("temperature", 0, 2)
         self._check_integer("seed")

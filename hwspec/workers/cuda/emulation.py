@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hwspec.config import GIB
+from hwspec.config import device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.models.group import Group
 from hwspec.models.ops import Heads, Ops
 from hwspec.models.window import Window
-from hwspec.options import refusal
 from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, missing_triton
 
 DEFAULT_MEMORY_GIB = 4
-MAX_MEMORY_GIB = 2**20
 _INTERPRETER_FIX = "set TRITON_INTERPRET=1 before triton is imported"
 
 # The weights on the emulated device, by id. Like a real one it belongs to the process, so a target sees its draft.
@@ -40,10 +36,7 @@ class EmulatedRuntime(Runtime):
     gathers_context = True
 
     def __init__(self, device_options: Mapping[str, Any]) -> None:
-        gib = device_options.get("memory", DEFAULT_MEMORY_GIB)
-        if isinstance(gib, bool) or not isinstance(gib, Real) or not 0 < float(gib) <= MAX_MEMORY_GIB:
-            raise refusal("memory", f"a number of GiB above 0 and at most {MAX_MEMORY_GIB}", gib)
-        self._total = int(float(gib) * GIB)
+        self._total = device_bytes("memory", device_options.get("memory", DEFAULT_MEMORY_GIB))
         self._replayed: Tensor | None = None
 
     @classmethod
@@ -102,7 +95,7 @@ class InterpreterRuntime(EmulatedRuntime):
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
-        off = None if interpreter_requested(os.environ) else f"Triton's interpreter is off; {_INTERPRETER_FIX}"
+        off = None if interpreter_requested() else f"Triton's interpreter is off; {_INTERPRETER_FIX}"
         return missing_triton() or off
 
     def make_ops(self, dtype: torch.dtype) -> Ops:

@@ -49,7 +49,7 @@ class NativeRuntime(Runtime):
             return f"torch {torch.__version__} is built without CUDA; it needs an NVIDIA GPU and a CUDA build of torch"
         if not torch.cuda.is_available():
             return "torch sees no NVIDIA GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        if interpreter_requested(os.environ):
+        if interpreter_requested():
             return "TRITON_INTERPRET is set, which would run the kernels on the CPU; unset it"
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
             return "triton needs a C compiler to build its launcher; install gcc or clang, or set CC"

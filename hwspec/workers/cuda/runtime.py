@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
@@ -90,5 +91,5 @@ def missing_triton() -> str | None:
     return None if find_spec("triton") else "triton is not installed (pip install triton)"
 
 
-def interpreter_requested(environ: Mapping[str, str]) -> bool:
-    return environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+def interpreter_requested() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
