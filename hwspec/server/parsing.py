@@ -21,7 +21,8 @@ def parse(kind: type[Generation], data: bytes) -> Generation:
         text = data.decode(json.detect_encoding(data), "surrogatepass")  # as `json.loads` would
         if _has_too_many_parts(text):
             raise ApiError(400, f"the body may hold at most {MAX_PARTS:,} strings, lists and objects")
-        fields = json.loads(text or "null")
+        # Numbers have no such limit, so a Python function reads them: each call lets other threads take the lock.
+        fields = json.loads(text or "null", parse_int=lambda word: int(word), parse_float=lambda word: float(word))
     except json.JSONDecodeError as error:
         raise ApiError(400, f"the body is not valid JSON: {error.msg} at character {error.pos}") from None
     except (ValueError, RecursionError) as error:
