@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -19,6 +20,7 @@ MAX_FILE_BYTES = 64 * 2**20
 _JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _KEYS = ("turns", "prompt", "messages")
+_ROLES = ("system", "user", "assistant", "tool")
 _OPENS_OBJECT = re.compile(r'\{\s*"[^"]*"\s*:')
 
 
@@ -142,6 +144,9 @@ def _conversation(messages: object) -> list[dict[str, Any]]:
         isinstance(message, dict) and {"role", "content"} <= message.keys() for message in messages
     ):
         raise refusal("'messages'", "a list of objects with a 'role' and a 'content'", messages)
+    for message in messages:  # a template would take "User" for a role of its own
+        if (role := unicodedata.normalize("NFKC", str(message["role"])).strip(" .").lower()) in _ROLES:
+            message["role"] = role
     while messages and messages[-1]["role"] == "assistant":  # a data set's own answer, which the model is to write
         messages.pop()
     if not messages:

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hwspec import InvalidInputError
@@ -99,3 +101,9 @@ def test_the_size_is_limited(read, monkeypatch):
     assert read('"ab"') == ["ab"]
     with pytest.raises(InvalidInputError, match="larger than the limit"):
         read('"abc"')
+
+
+def test_a_usual_role_counts_however_it_is_typed(read):
+    roles = ["SYSTEM", " user ", "User.", "\uff55ser", "Narrator", "Assistant"]
+    (messages,) = read(json.dumps({"messages": [{"role": role, "content": "a"} for role in roles]}))
+    assert [message["role"] for message in messages] == ["system", "user", "user", "user", "Narrator"]
