@@ -41,16 +41,12 @@ __m256i narrow_floats(__mmask16 mask, simde__m512 floats) {
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) narrow_floats<rounding>(mask, floats)
 #define _mm512_maskz_cvtph_ps widen_halves
 #define _mm512_maskz_cvtepu16_epi32 widen_shorts
-#define _mm512_abs_epi8 simde_mm512_abs_epi8
 #define _mm512_add_epi16 simde_mm512_add_epi16
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
-#define _mm512_mask_sub_epi8 simde_mm512_mask_sub_epi8
-#define _mm512_movepi8_mask simde_mm512_movepi8_mask
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
-#define _mm512_setzero_si512 simde_mm512_setzero_si512
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask
 
 #include SOURCE

@@ -16,6 +16,7 @@ from hwspec.workers.cpu.ops import KernelOps
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "int8"), (torch.bfloat16, "int4")]
 REFERENCE = Ops(torch.device("cpu"), torch.float32)
+HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(32)] for i in range(32)]).double()
 
 every_set = pytest.mark.parametrize("instruction_set", kernels.instruction_sets())
 every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS, ids=["fp32", "bf16", "fp16", "int8", "int4"])
@@ -71,6 +72,17 @@ def in_groups(x):
     return torch.nn.functional.pad(x, (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
 
 
+def rotated(x):
+    """The groups that int8 rounds. Rotating twice multiplies by 32."""
+    return in_groups(x).double() @ HADAMARD
+
+
+def int8_step(groups, most, most_pair=math.inf):
+    pairs = groups.unflatten(2, (8, 2, 2))
+    bounds = groups.abs() / most, pairs.norm(dim=(2, 4)) / 178.9, pairs.sum(4).flatten(2).abs() / most_pair
+    return torch.cat(bounds, dim=2).amax(2, keepdim=True)
+
+
 def test_the_extension_is_built_and_the_best_form_is_the_default():
     assert kernels.available()
     assert kernels.instruction_sets()[-1] == "portable"
@@ -111,13 +123,13 @@ def test_a_matrix_of_several_parts_has_their_rows_in_order(instruction_set):
 
 
 @every_set
-def test_int8_weights_are_within_half_a_step_of_their_group(instruction_set):
-    weight = torch.randn(37, 100) * 10.0 ** torch.randint(-12, 12, (37, 1))
+def test_int8_weights_are_within_half_a_step_of_their_rotated_group(instruction_set):
+    weight = torch.randn(37, 128) * 10.0 ** torch.randint(-25, 25, (37, 1))
     weight[:, 32:64] *= 100
     weight[3] = 0
     ops = make_ops(instruction_set, quantization="int8")
-    error = in_groups(stored_weight(ops, ops.matrix(weight)) - weight).abs()
-    assert (error <= in_groups(weight).abs().amax(-1, keepdim=True) / 127 * 0.505).all()
+    error = rotated(stored_weight(ops, ops.matrix(weight)) - weight).abs()
+    assert (error <= int8_step(rotated(weight), 112) * 0.505).all()
 
 
 @every_set
@@ -154,36 +166,69 @@ def test_matrix_bytes_is_what_a_matrix_takes(instruction_set, dtype, quantizatio
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (6, 24), (103, 70), (96, 1100), (1100, 64), (8301, 40)])
 def test_linear_matches_float64(instruction_set, dtype, quantization, outputs, inputs):
     ops = make_ops(instruction_set, dtype, quantization)
+    if quantization == "int8":  # only a whole group can be exact once rotated; the next test covers the others
+        inputs += -inputs % 32
     weight = torch.randn(outputs, inputs) / inputs**0.5
     for bias in (None, torch.randn(outputs)):
         matrix = ops.matrix(weight, bias)
         stored = stored_weight(ops, matrix).double()
         for tokens in (*range(14), 25, 77):
             x = torch.randn(tokens, inputs)
-            if quantization:  # values that int8 holds exactly, at a scale of their own in each group
-                steps = in_groups(x).mul(40).round().clamp(-127, 127).index_fill(2, torch.tensor(0), -127)
+            if quantization:  # values that 8 bits hold exactly, at a scale of their own in each group
+                most = 17 if quantization == "int8" else 127
+                steps = in_groups(x).mul(most / 3).round().clamp(-most, most).index_fill(2, torch.tensor(0), -127)
+                steps = steps @ HADAMARD.float() / 4 if quantization == "int8" else steps
                 x = (steps * torch.rand(*steps.shape[:2], 1) / 40).flatten(1)[:, :inputs]
             expected = x.double() @ stored.T + (0 if bias is None else bias)
             assert_close(ops.linear(x, matrix), expected.float(), rtol=1e-5, atol=2e-5)
 
 
 @every_set
-def test_int8_rounds_activations_to_the_nearest_step(instruction_set):
+@pytest.mark.parametrize("inputs", [1, 24, 70])
+def test_int8_pads_a_short_last_group_with_zeros(instruction_set, inputs):
     ops = make_ops(instruction_set, quantization="int8")
-    identity = ops.matrix(torch.eye(70) * 127)
+    x, weight = torch.randn(5, inputs), torch.randn(37, inputs)
+    padded = ops.linear(in_groups(x).flatten(1), ops.matrix(in_groups(weight).flatten(1)))
+    assert torch.equal(ops.linear(x, ops.matrix(weight)), padded)
+
+
+@every_set
+def test_int8_rounds_rotated_activations_to_the_nearest_step(instruction_set):
+    ops = make_ops(instruction_set, quantization="int8")
+    rotation = ops.matrix(torch.block_diag(*[HADAMARD * 112] * 3))  # which int8 holds exactly
+    x = torch.randn(40, 96) * 10.0 ** torch.randint(-25, 25, (40, 1))
+    x[2] = 0
+    x[3:9, 40] *= 100
+    error = (in_groups(ops.linear(x, rotation)) / 112 - rotated(x)).abs()
+    assert (error <= int8_step(rotated(x), 127, 145) * 0.501).all()
+
+
+@every_set
+def test_int4_rounds_activations_to_the_nearest_step(instruction_set):
+    ops = make_ops(instruction_set, quantization="int4")
     x = torch.randn(5, 70)
     x[2] = 0
-    error = in_groups(ops.linear(x, identity) / 127 - x).abs()
+    error = in_groups(ops.linear(x, ops.matrix(torch.eye(70))) - x).abs()
     assert (error <= in_groups(x).abs().amax(-1, keepdim=True) / 127 * 0.501).all()
 
 
 @every_set
-@pytest.mark.parametrize(("quantization", "ends"), [("int8", (-127.0, 127.0)), ("int4", (-8.0, 7.0))])
-def test_integer_sums_do_not_overflow_on_their_largest_products(instruction_set, quantization, ends):
-    ops = make_ops(instruction_set, quantization=quantization)
+def test_int8_sums_do_not_overflow_on_parallel_vectors(instruction_set):
+    ops = make_ops(instruction_set, quantization="int8")
+    runs = torch.ones(32, 32).tril()
+    shapes = torch.cat([runs, runs * HADAMARD[1], runs * HADAMARD[2], torch.randn(300, 32) * torch.rand(300, 32)])
+    x = (torch.cat([shapes, -shapes]) @ HADAMARD).float()
+    lengths = x.norm(dim=1)
+    cosines = ops.linear(x, ops.matrix(x)) / lengths / lengths[:, None]
+    assert_close(cosines, x @ x.T / lengths / lengths[:, None], rtol=0, atol=0.025)
+
+
+@every_set
+def test_int4_sums_do_not_overflow_on_their_largest_products(instruction_set):
+    ops = make_ops(instruction_set, quantization="int4")
     pairs = torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]]).repeat_interleave(2, dim=1).repeat(1, 8)
-    x, weight = 2.0 * pairs - 1, torch.tensor(ends)[pairs]
-    weight[:, 0] = ends[0]
+    x, weight = 2.0 * pairs - 1, torch.tensor([-8.0, 7.0])[pairs]
+    weight[:, 0] = -8
     assert_close(ops.linear(x, ops.matrix(weight)), x @ weight.T)
 
 

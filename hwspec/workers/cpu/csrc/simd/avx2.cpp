@@ -24,22 +24,14 @@ HWSPEC_INLINE void store_halves(void* to, Floats v) {
     write(to, Shorts(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)));
 }
 
-constexpr int kByteOffset = 0;
-constexpr bool kShortSums = true;
+constexpr bool kUnsignedWeights = true, kShortSums = true;
 
-// maddubs wants one unsigned operand, so the sign of w moves to x. Two products of 127 cannot saturate it.
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w)));
-    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
-    return sum;
-}
-
-HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) {
     asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16(__m256i(w), __m256i(x))));
     return sum;
 }
 
-HWSPEC_INLINE Ints nibble_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+HWSPEC_INLINE Ints dot_total(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 
 #include "../kernels/all.h"
 

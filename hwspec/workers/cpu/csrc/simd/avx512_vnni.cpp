@@ -9,15 +9,13 @@ namespace {
 
 #include "avx512.h"
 
-constexpr int kByteOffset = 128;  // VNNI multiplies unsigned bytes by signed ones
-constexpr bool kShortSums = false;
+constexpr bool kUnsignedWeights = true, kShortSums = false;
 
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
 }
 
-HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
-HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
+HWSPEC_INLINE Ints dot_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

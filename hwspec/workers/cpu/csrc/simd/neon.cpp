@@ -8,8 +8,7 @@ namespace {
 
 #include "neon.h"
 
-constexpr int kByteOffset = 0;
-constexpr bool kShortSums = false;
+constexpr bool kUnsignedWeights = false, kShortSums = false;
 
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     const int16x8_t low = vmull_s8(vget_low_s8(int8x16_t(w)), vget_low_s8(int8x16_t(x)));
@@ -17,8 +16,7 @@ HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     return Ints(vpadalq_s16(int32x4_t(sum), vpaddq_s16(low, high)));
 }
 
-HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
-HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
+HWSPEC_INLINE Ints dot_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

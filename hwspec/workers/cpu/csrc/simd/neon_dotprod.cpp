@@ -8,8 +8,7 @@ namespace {
 
 #include "neon.h"
 
-constexpr int kByteOffset = 0;
-constexpr bool kShortSums = false;
+constexpr bool kUnsignedWeights = false, kShortSums = false;
 
 // Compilers spell this extension's target in different ways, but their assemblers agree.
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
@@ -17,8 +16,7 @@ HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     return sum;
 }
 
-HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
-HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
+HWSPEC_INLINE Ints dot_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

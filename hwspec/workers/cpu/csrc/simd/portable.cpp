@@ -31,8 +31,7 @@ HWSPEC_INLINE void store_halves(void* to, Floats v) {
     write(to, __builtin_convertvector(half | (Words(v) >> 16 & 0x8000), Shorts));
 }
 
-constexpr int kByteOffset = 0;
-constexpr bool kShortSums = false;
+constexpr bool kUnsignedWeights = false, kShortSums = false;
 
 HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     typedef std::int16_t Signed __attribute__((vector_size(4 * kLanes)));
@@ -42,8 +41,7 @@ HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
     return sum + (Ints(Words(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
-HWSPEC_INLINE Ints dot_nibbles(Ints sum, Ints w, Ints x) { return dot_bytes(sum, w, x); }
-HWSPEC_INLINE Ints nibble_total(Ints sum) { return sum; }
+HWSPEC_INLINE Ints dot_total(Ints sum) { return sum; }
 
 #include "../kernels/all.h"
 

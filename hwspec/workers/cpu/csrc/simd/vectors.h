@@ -7,10 +7,9 @@
 //   load_halves(p)        kLanes float16 values
 //   store_halves(p, v)    the same, rounded to nearest even
 //
-// And these, where each lane is four bytes and those of x are in -127 to 127:
-//   dot_bytes(sum, w, x)    sum + each lane's exact dot product, for bytes of w in -127 to 127 plus kByteOffset
-//   dot_nibbles(sum, w, x)  the same for bytes of w in 0 to 15; with kShortSums, a lane of `sum` is two 16-bit sums
-//   nibble_total(sum)       such a sum as one number in each lane
+// And these, where each lane is four bytes. Those of x are signed, and those of w too, unless kUnsignedWeights:
+//   dot_bytes(sum, w, x)  sum + each lane's dot product; with kShortSums, a lane of `sum` is two 16-bit sums that wrap
+//   dot_total(sum)        such a sum as one number in each lane
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
