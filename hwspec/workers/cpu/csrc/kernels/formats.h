@@ -94,6 +94,8 @@ struct FloatFormat {
                         sums[r][2 * p] = mul_add(input, low, sums[r][2 * p]);
                         sums[r][2 * p + 1] = mul_add(input, high, sums[r][2 * p + 1]);
                     }
+                    // Inputs that the compiler kept for the next panel would push sums out of the registers.
+                    if (Rows > 2 && Panels > 1) asm("" : "+r"(x));
                 }
             }
         }

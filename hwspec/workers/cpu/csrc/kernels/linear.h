@@ -71,10 +71,10 @@ __attribute__((noinline)) void multiply(const Product& product) {
     }
 }
 
-template <class W, int Rows = W::kRows>
+template <class W, int Rows = W::kRows, int Panels = 1>
 void multiply_rows(int rows, const Product& product) {
-    if (rows == Rows) return multiply<W, Rows, 1>(product);
-    if constexpr (Rows > 1) multiply_rows<W, Rows - 1>(rows, product);
+    if (rows == Rows) return multiply<W, Rows, Panels>(product);
+    if constexpr (Rows > 1) multiply_rows<W, Rows - 1, Panels>(rows, product);
 }
 
 // Copies tokens into [tile][chunk][row] order, so that a tile reads them as one stream whatever the row stride.
@@ -112,7 +112,7 @@ struct Linear {
         // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
         Index task_panels = std::clamp<Index>(panels / (16 * threads), 1, kBlockPanels);
         // So few tokens give one panel too few sums to hide the latency of a multiply-add.
-        if (tiles.count == 1) task_panels = tokens == 1 && panels >= 64 * threads ? 4 : tokens <= 2 ? 2 : 1;
+        if (tiles.count == 1) task_panels = tokens == 1 && panels >= 64 * threads ? 4 : tokens <= 3 ? 2 : 1;
         threads = threads_for(tokens * matrix.inputs * panels, threads);
         launch(threads, ceil_div(panels, task_panels), Linear{matrix, tiles, chunks, panels, task_panels, staged, out});
     }
@@ -134,7 +134,7 @@ struct Linear {
             product.second_out = apart * kPanel;
             product.second_start = matrix.bias ? product.second_out : 0;
             if (task_panels == 4) return multiply<W, 1, 4>(product);
-            return tiles.rows == 1 ? multiply<W, 1, 2>(product) : multiply<W, 2, 2>(product);
+            return multiply_rows<W, 3, 2>(int(tiles.rows), product);
         }
         for (Index panel = first; panel < panels; panel += apart)
             finish(locate(panel, 0, chunks, 0, tiles.rows), panel, int(tiles.rows));
