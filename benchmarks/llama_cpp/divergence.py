@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.llama_cpp.inputs import Precision, long_text
+from benchmarks.llama_cpp.inputs import LONG_TEXT, Precision
 from hwspec import WorkerConfig
 from hwspec.models.window import Window
 from hwspec.workers.cpu import CPUWorker
@@ -30,9 +30,8 @@ def divergences(options: argparse.Namespace, precision: Precision) -> dict[str, 
     """For each engine, the tokens scored and the sum of their divergences. The 16-bit logits stay in `options.out`."""
     theirs, ours = options.out / "llama.cpp.logits", options.out / "hwspec.logits"
     if not ours.exists():
-        text, partial = options.out / "divergence.txt", options.out / "partial.logits"
-        text.write_text(long_text(), "utf-8")
-        perplexity(options, options.f16, "--file", text, "--chunks", options.kl_chunks, "--save-all-logits", theirs)
+        text, partial = ("--file", LONG_TEXT, "--chunks", options.kl_chunks), options.out / "partial.logits"
+        perplexity(options, options.f16, *text, "--save-all-logits", theirs)
         torch.save(list(logprobs(options, None, read_chunks(theirs))), partial)
         partial.rename(ours)
     log = perplexity(options, precision.gguf(options), "--kl-divergence-base", theirs, "--kl-divergence")

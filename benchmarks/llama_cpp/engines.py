@@ -55,6 +55,7 @@ class LlamaServer:
         self._command = [
             *(options.llama_bin / "llama-server", "--model", model, "--host", LOOPBACK, "--port", self._port),
             *("--offline", "-t", options.threads, "-np", slots, "-c", context * slots, "--cache-ram", 0),
+            *("--load-mode", "mmap+mlock"),  # or its weights could be paged out while it waits for its turn
             *("--slot-save-path", folder, *flags.split()),
             *(("--model-draft", options.draft_gguf) if "draft-simple" in flags else ()),
         ]

@@ -6,9 +6,7 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
-
-MANUAL = Path(__file__).parents[2] / "docs"
+LONG_TEXT = Path(__file__).parents[1] / "prompts/long.txt"  # model-written, and it does not repeat itself
 
 
 @dataclass(frozen=True)
@@ -30,8 +28,3 @@ class Precision:
 
 
 PRECISIONS = (Precision("16-bit", None, "F16"), Precision("int8", "int8", "Q8_0"), Precision("int4", "int4", "Q4_0"))
-
-
-def long_text() -> str:
-    """Model-written text that does not repeat itself: the built-in prompts, then the project's manual."""
-    return "\n\n".join([*BUILTIN_PROMPTS, *(page.read_text("utf-8") for page in sorted(MANUAL.glob("*.md")))])

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.llama_cpp.engines import Assisted, LlamaServer, Timing, Tokens, run_hwspec
-from benchmarks.llama_cpp.inputs import Precision, long_text
+from benchmarks.llama_cpp.inputs import LONG_TEXT, Precision
 from benchmarks.llama_cpp.results import OURS, Results, Round, best_rival
 from hwspec import LLM
 from hwspec.bench.prompt_files import Prompt
@@ -158,8 +158,10 @@ class Contest:
     def _long_prompt(self) -> Tokens:
         """A request for a summary, with its text cut to length."""
         tokenizer, length = self.llm.get_tokenizer(), self.options.long_context
-        text = tokenizer.decode(tokenizer.encode(long_text(), verbose=False)[:length])
+        text = tokenizer.decode(tokenizer.encode(LONG_TEXT.read_text("utf-8"), verbose=False)[:length])
         prompt = tokenized_prompts(self.llm, [f"{text}\n\nSummarize the text above in detail."], 1)[0]
+        if len(prompt) < length:
+            raise SystemExit(f"--long-context can be at most {len(prompt)}, the length of {LONG_TEXT.name}")
         return prompt[: length - 24] + prompt[-24:]
 
     @contextmanager

@@ -12,8 +12,6 @@ else:
     except ImportError:
         native = None
 
-QUANTIZATIONS = ("int8", "int4")  # the weight formats beside the float ones
-
 
 def available() -> bool:
     """Whether the extension was built and loads."""

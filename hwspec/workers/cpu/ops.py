@@ -16,10 +16,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hwspec.config import QUANTIZATIONS
 from hwspec.models.group import Group
 from hwspec.models.ops import Heads, Norm, Ops
 from hwspec.models.window import Window
-from hwspec.workers.cpu.kernels import QUANTIZATIONS, instruction_sets, native, open_device
+from hwspec.workers.cpu.kernels import instruction_sets, native, open_device
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
@@ -116,11 +117,11 @@ class KernelOps(Ops):
             raise ValueError(f"a cache cannot have the shape {shape}")
         if min(shape) == 0:
             return torch.empty(shape, dtype=self.dtype, device=self.device)
-        # A mapping of its own is page-aligned and can refuse huge pages, so only the blocks in use take memory.
+        # A mapping of its own takes memory only as blocks are used. Huge pages spare attention a TLB miss per block.
         memory = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        if hasattr(mmap, "MADV_HUGEPAGE"):
             with suppress(OSError):  # a kernel built without huge pages does not know the advice
-                memory.madvise(mmap.MADV_NOHUGEPAGE)
+                memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=self.dtype).view(shape)
 
     def move_kv(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from hwspec.config import GIB
+from hwspec.config import GIB, QUANTIZATIONS
 from hwspec.errors import InvalidInputError
 from hwspec.models.ops import Ops
 from hwspec.models.window import Window
@@ -37,7 +37,7 @@ class CPUWorker(ModelWorker):
     """
 
     device_option_names = ("num_threads", "instruction_set")
-    quantizations = kernels.QUANTIZATIONS
+    quantizations = QUANTIZATIONS
     _recorded: Callable[[Window], Tensor] | None = None
 
     @classmethod
