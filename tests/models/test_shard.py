@@ -28,7 +28,8 @@ def cpu(model, backend=CPUWorker):
 )
 def test_ranks_compute_what_one_does(make_llm, tmp_path, family, options, size):
     folder = tiny.save(tmp_path, tiny.make_model(family, **UNEVEN, **options), None)
-    split, whole = make_llm(ThreadExecutor(cpu(folder), size)), make_llm(folder)
+    config = WorkerConfig(folder, device_options={"instruction_set": "portable"})  # padded alike on every machine
+    split, whole = make_llm(ThreadExecutor(CPUWorker(config), size)), make_llm(CPUWorker(config))
     for actual, expected in zip(split.generate(PROMPTS, PARAMS), whole.generate(PROMPTS, PARAMS), strict=True):
         assert tokens([actual]) == tokens([expected])
         assert actual.outputs[0].cumulative_logprob == pytest.approx(expected.outputs[0].cumulative_logprob, abs=1e-3)
