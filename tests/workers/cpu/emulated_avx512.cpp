@@ -35,12 +35,20 @@ __m256i narrow_floats(__mmask16 mask, simde__m512 floats) {
     return _mm256_set_m128i(_mm256_cvtps_ph(parts[1], Rounding), _mm256_cvtps_ph(parts[0], Rounding));
 }
 
+// It lacks this too. The odd product goes first, and each is a fused multiply-add.
+simde__m512 dot_bfloat16(simde__m512 sum, __m512bh a, __m512bh b) {
+    typedef std::uint32_t Pairs __attribute__((vector_size(64)));
+    sum = simde_mm512_fmadd_ps(simde__m512(Pairs(a) & 0xFFFF0000), simde__m512(Pairs(b) & 0xFFFF0000), sum);
+    return simde_mm512_fmadd_ps(simde__m512(Pairs(a) << 16), simde__m512(Pairs(b) << 16), sum);
+}
+
 }  // namespace
 
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) narrow_floats<rounding>(mask, floats)
 #define _mm512_maskz_cvtph_ps widen_halves
 #define _mm512_maskz_cvtepu16_epi32 widen_shorts
+#define _mm512_dpbf16_ps dot_bfloat16
 #define _mm512_add_epi16 simde_mm512_add_epi16
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps

@@ -35,6 +35,8 @@ void run_matrix(const std::string& name, Format format) {
     const Index outputs = 135, inputs = 1100, tokens = 91;
     Floats weight = random_floats(outputs * inputs), bias = random_floats(3 * kBiasPadding);
     Floats x = random_floats(tokens * inputs), out(tokens * outputs), rows(3 * inputs);
+    if (format == Format::bfloat16)  // one form rounds these to 8 significant bits
+        for (float& value : x) value = std::round(value * 256) / 256;
     x[7 * inputs + 50] = NAN;
     std::vector<char> packed(kernels.matrix_bytes(format, outputs, inputs));
     const Matrix matrix{format, outputs, inputs, packed.data(), bias.data()};

@@ -179,7 +179,8 @@ def test_linear_matches_float64(instruction_set, dtype, quantization, outputs, i
                 steps = in_groups(x).mul(most / 3).round().clamp(-most, most).index_fill(2, torch.tensor(0), -127)
                 steps = steps @ HADAMARD.float() / 4 if quantization == "int8" else steps
                 x = (steps * torch.rand(*steps.shape[:2], 1) / 40).flatten(1)[:, :inputs]
-            expected = x.double() @ stored.T + (0 if bias is None else bias)
+            rounds = (instruction_set, dtype, quantization) == ("avx512_bf16", torch.bfloat16, None)
+            expected = (x.bfloat16() if rounds else x).double() @ stored.T + (0 if bias is None else bias)
             assert_close(ops.linear(x, matrix), expected.float(), rtol=1e-5, atol=2e-5)
 
 

@@ -70,7 +70,7 @@ def test_neon_agrees_under_emulation(tmp_path, expected, form, cpu):
     assert_agrees(results(emulator, "-cpu", cpu, driver), expected)
 
 
-@pytest.mark.parametrize("form", ["avx512", "avx512_vnni"])
+@pytest.mark.parametrize("form", ["avx512", "avx512_vnni", "avx512_bf16"])
 def test_avx512_agrees_under_emulation(tmp_path, expected, form):
     if "avx2" not in kernels.instruction_sets():
         pytest.skip("the emulation runs on AVX2")

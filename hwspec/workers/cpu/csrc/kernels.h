@@ -65,7 +65,7 @@ struct Kernels {
     std::uint32_t (*stream)(int, const char* data, Index bytes, int streams, Index prefetch_distance);
 };
 
-extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, neon_kernels, neon_dotprod_kernels,
-    portable_kernels;
+extern const Kernels avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels,
+    neon_dotprod_kernels, portable_kernels;
 
 }  // namespace hwspec

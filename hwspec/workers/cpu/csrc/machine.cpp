@@ -24,7 +24,12 @@ std::vector<const Kernels*> usable_kernels() {
     if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-            if (__builtin_cpu_supports("avx512vnni")) usable.push_back(&avx512_vnni_kernels);
+            if (__builtin_cpu_supports("avx512vnni")) {
+                // This form rounds activations for the sake of speed, and the gain is known only for AMD's cores.
+                if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"))
+                    usable.push_back(&avx512_bf16_kernels);
+                usable.push_back(&avx512_vnni_kernels);
+            }
             usable.push_back(&avx512_kernels);
         }
         usable.push_back(&avx2_kernels);
@@ -55,7 +60,7 @@ double read_bandwidth(const Kernels& kernels, int threads) {
     double best = 0;
     for (int round = 0; round < 3; ++round) {
         for (int streams : {1, 2, 4}) {
-            for (Index prefetch_distance : {0, 1024 / streams, 2048 / streams}) {
+            for (Index prefetch_distance : {0, 2048 / streams, 8192 / streams}) {
                 const auto began = std::chrono::steady_clock::now();
                 kernels.stream(threads, start, kBytes, streams, prefetch_distance);
                 const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;

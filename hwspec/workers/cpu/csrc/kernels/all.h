@@ -7,6 +7,7 @@
 // clang-format off
 #include "common.h"
 #include "formats.h"
+#include "pairs.h"
 #include "codings.h"
 #include "integers.h"
 #include "packing.h"

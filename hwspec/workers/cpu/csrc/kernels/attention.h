@@ -110,7 +110,7 @@ struct Attender {
                 HWSPEC_UNROLL
                 for (int v = 0; v < kVectors; ++v) {
                     key[v] = load(keys[v] + at);
-                    if (v % 2 == 0 || sizeof(T) * kLanes > 16) __builtin_prefetch(later[v] + at);
+                    if (v % 2 == 0 || sizeof(T) * kLanes > 16) prefetch(later[v] + at);
                 }
                 HWSPEC_UNROLL
                 for (int r = 0; r < Rows; ++r) {
@@ -142,7 +142,7 @@ struct Attender {
             HWSPEC_UNROLL
             for (int v = 0; v < Vectors; ++v) {
                 value[v] = Vectors == 1 ? load(values, width) : load(values + v * kLanes);
-                if (v * kLanes * sizeof(T) % kLine == 0) __builtin_prefetch(later + v * kLanes * sizeof(T));
+                if (v * kLanes * sizeof(T) % kLine == 0) prefetch(later + v * kLanes * sizeof(T));
             }
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {

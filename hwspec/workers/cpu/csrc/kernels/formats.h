@@ -5,6 +5,7 @@
 //   kWeightBytes, pack, unpack   one chunk of one panel, to and from floats as [kChunk][kPanel]
 //   kInputBytes, stage           one chunk of one token, in the form that `accumulate` reads
 //   kRows, accumulate            adds one chunk's products for up to kRows tokens, in input order
+//   kTwoPanelRows                the most tokens for which it should take two panels at once
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kChunk = 32;
@@ -20,7 +21,7 @@ struct Prefetcher {
         HWSPEC_UNROLL
         for (Index used = 0; used < BytesUsed; used += kStreams * kLine, next += step) {
             HWSPEC_UNROLL
-            for (int s = 0; s < kStreams; ++s) __builtin_prefetch(reinterpret_cast<const void*>(next + s * apart));
+            for (int s = 0; s < kStreams; ++s) prefetch(reinterpret_cast<const void*>(next + s * apart));
         }
     }
 };
@@ -55,7 +56,7 @@ template <class T>
 struct FloatFormat {
     static constexpr Index kWeightBytes = kChunk * kPanel * sizeof(T);
     static constexpr Index kInputBytes = kChunk * sizeof(float);
-    static constexpr int kRows = kRegisters * 3 / 8;
+    static constexpr int kRows = kRegisters * 3 / 8, kTwoPanelRows = kRows / 2;
 
     static void pack(const float* block, char* chunk) {
         for (int i = 0; i < kChunk * kPanel; i += kPanel)

@@ -13,7 +13,7 @@ struct IntegerFormat {
     static constexpr Index kScales = kChunk * kInputWeights;
     static constexpr Index kWeightBytes = kScales + kPanel * sizeof(BFloat16);
     static constexpr Index kStart = kChunk + sizeof(float), kInputBytes = kStart + sizeof(std::int32_t);
-    static constexpr int kRows = kRegisters > 16 ? 8 : 6;
+    static constexpr int kRows = kRegisters > 16 ? 8 : 6, kTwoPanelRows = kLanes == 16 ? kRows : 3;
 
     static void pack(const float* block, char* chunk) {
         Floats scales[2];
@@ -122,7 +122,7 @@ struct IntegerFormat {
 template <template <class> class Op, class... Arguments>
 auto with_format(Format format, const Arguments&... arguments) {
     if (format == Format::float32) return Op<FloatFormat<float>>::call(arguments...);
-    if (format == Format::bfloat16) return Op<FloatFormat<BFloat16>>::call(arguments...);
+    if (format == Format::bfloat16) return Op<BFloat16Format>::call(arguments...);
     if (format == Format::float16) return Op<FloatFormat<Float16>>::call(arguments...);
     if (format == Format::int8) return Op<IntegerFormat<Int8>>::call(arguments...);
     return Op<IntegerFormat<Int4>>::call(arguments...);

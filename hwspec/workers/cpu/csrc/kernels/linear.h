@@ -5,7 +5,7 @@ constexpr Index kBlockPanels = 8;   // this many panels of that depth stay in L2
 
 // What a product prefetches. A position moves on by `per_chunk`, and the streams lie `apart` from there on.
 struct Lookahead {
-    static constexpr Index kNear = 2048, kSpan = 32768;
+    static constexpr Index kNear = kLanes == 16 ? 8192 : 2048, kSpan = 32768;
     std::uintptr_t position;
     Index per_chunk, apart, step;
     std::uintptr_t fold;  // in these low bits of the position, the streams move at half its pace
@@ -111,8 +111,9 @@ struct Linear {
 
         // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
         Index task_panels = std::clamp<Index>(panels / (16 * threads), 1, kBlockPanels);
-        // So few tokens give one panel too few sums to hide the latency of a multiply-add.
-        if (tiles.count == 1) task_panels = tokens == 1 && panels >= 64 * threads ? 4 : tokens <= 3 ? 2 : 1;
+        // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
+        if (tiles.count == 1)
+            task_panels = tokens == 1 && panels >= 64 * threads ? 4 : tokens <= W::kTwoPanelRows ? 2 : 1;
         threads = threads_for(tokens * matrix.inputs * panels, threads);
         launch(threads, ceil_div(panels, task_panels), Linear{matrix, tiles, chunks, panels, task_panels, staged, out});
     }
@@ -134,7 +135,7 @@ struct Linear {
             product.second_out = apart * kPanel;
             product.second_start = matrix.bias ? product.second_out : 0;
             if (task_panels == 4) return multiply<W, 1, 4>(product);
-            return multiply_rows<W, 3, 2>(int(tiles.rows), product);
+            return multiply_rows<W, W::kTwoPanelRows, 2>(int(tiles.rows), product);
         }
         for (Index panel = first; panel < panels; panel += apart)
             finish(locate(panel, 0, chunks, 0, tiles.rows), panel, int(tiles.rows));

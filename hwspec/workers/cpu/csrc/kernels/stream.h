@@ -14,7 +14,7 @@ struct Stream {
         for (const char* end = from + kLength; from < end; from += kLine) {
             HWSPEC_UNROLL
             for (int s = 0; s < Streams; ++s) {
-                if (prefetch_distance) __builtin_prefetch(from + s * kLength + prefetch_distance);
+                if (prefetch_distance) prefetch(from + s * kLength + prefetch_distance);
                 for (Index i = 0; i < kLine; i += sizeof(Words)) bits[s] |= read<Words>(from + s * kLength + i);
             }
         }

@@ -1,4 +1,4 @@
-// What both AVX-512 forms share.
+// What all AVX-512 forms share.
 
 constexpr int kLanes = 16, kRegisters = 32;
 #include "vectors.h"

@@ -7,15 +7,7 @@ HWSPEC_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni
 namespace hwspec {
 namespace {
 
-#include "avx512.h"
-
-constexpr bool kUnsignedWeights = true, kShortSums = false;
-
-HWSPEC_INLINE Ints dot_bytes(Ints sum, Ints w, Ints x) {
-    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
-}
-
-HWSPEC_INLINE Ints dot_total(Ints sum) { return sum; }
+#include "avx512_vnni.h"
 
 #include "../kernels/all.h"
 

@@ -10,6 +10,9 @@
 // And these, where each lane is four bytes. Those of x are signed, and those of w too, unless kUnsignedWeights:
 //   dot_bytes(sum, w, x)  sum + each lane's dot product; with kShortSums, a lane of `sum` is two 16-bit sums that wrap
 //   dot_total(sum)        such a sum as one number in each lane
+//
+// It may define HWSPEC_DOT_PAIRS and this, where each lane of w and x is two bfloat16 values:
+//   dot_pairs(sum, w, x)  sum + each lane's dot product
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef std::int32_t Ints __attribute__((vector_size(4 * kLanes)));
