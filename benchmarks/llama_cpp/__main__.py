@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.llama_cpp.divergence import divergences
-from benchmarks.llama_cpp.inputs import PRECISIONS, Precision
+from benchmarks.llama_cpp.inputs import PRECISIONS, UNQUANTIZED, Precision
 from benchmarks.llama_cpp.measures import Contest
 from benchmarks.llama_cpp.report import chart, table
 from benchmarks.llama_cpp.results import Results
@@ -54,7 +54,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--llama-bin", type=existing, required=True, help="the folder of llama-server and llama-perplexity")
     for precision in PRECISIONS:
-        add(precision.flag, type=existing, metavar="GGUF", help=f"the target as {precision.gguf_type}")
+        meaning = f"the target as {precision.gguf_type}"
+        add(precision.flag, dest=precision.name, type=existing, metavar="GGUF", help=meaning)
     add("--draft-gguf", type=existing, required=True, metavar="GGUF", help="llama.cpp's draft")
     add("--out", type=Path, required=True, help="a folder for the results")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -67,8 +68,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if not any(precision.gguf(options) for precision in PRECISIONS):
         parser.error("give at least one of " + ", ".join(precision.flag for precision in PRECISIONS))
-    if "kl" in options.measures and not options.f16:
-        parser.error("the measure kl needs --f16 as llama.cpp's reference; give it, or choose --measures")
+    if "kl" in options.measures and not UNQUANTIZED.gguf(options):
+        parser.error("the measure kl needs --16-bit as llama.cpp's reference; give it, or choose --measures")
     for program in ["llama-server", *["llama-perplexity"] * ("kl" in options.measures)]:
         if not (options.llama_bin / program).is_file():
             parser.error(f"{options.llama_bin} has no {program}")

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.llama_cpp.inputs import LONG_TEXT, Precision
+from benchmarks.llama_cpp.inputs import LONG_TEXT, UNQUANTIZED, Precision
 from hwspec import WorkerConfig
 from hwspec.models.window import Window
 from hwspec.workers.cpu import CPUWorker
@@ -31,7 +31,7 @@ def divergences(options: argparse.Namespace, precision: Precision) -> dict[str, 
     theirs, ours = options.out / "llama.cpp.logits", options.out / "hwspec.logits"
     if not ours.exists():
         text, partial = ("--file", LONG_TEXT, "--chunks", options.kl_chunks), options.out / "partial.logits"
-        perplexity(options, options.f16, *text, "--save-all-logits", theirs)
+        perplexity(options, UNQUANTIZED.gguf(options), *text, "--save-all-logits", theirs)
         torch.save(list(logprobs(options, None, read_chunks(theirs))), partial)
         partial.rename(ours)
     log = perplexity(options, precision.gguf(options), "--kl-divergence-base", theirs, "--kl-divergence")

@@ -14,17 +14,15 @@ class Precision:
     name: str
     quantization: str | None  # hwspec's
     gguf_type: str  # llama.cpp's
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.gguf_type.lower().replace("_", "-")
+    flag: str  # for its GGUF file
 
     @property
     def title(self) -> str:
         return f"{self.name} against {self.gguf_type}"
 
     def gguf(self, options: argparse.Namespace) -> Path | None:
-        return getattr(options, self.gguf_type.lower())
+        return getattr(options, self.name)
 
 
-PRECISIONS = (Precision("16-bit", None, "F16"), Precision("int8", "int8", "Q8_0"), Precision("int4", "int4", "Q4_0"))
+UNQUANTIZED = Precision("16-bit", None, "F16 or BF16", "--16-bit")
+PRECISIONS = (UNQUANTIZED, Precision("int8", "int8", "Q8_0", "--q8-0"), Precision("int4", "int4", "Q4_0", "--q4-0"))
