@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.llama_cpp.divergence import divergences
+from benchmarks.llama_cpp.engines import llama_version
 from benchmarks.llama_cpp.inputs import PRECISIONS, UNQUANTIZED, Precision
 from benchmarks.llama_cpp.measures import Contest
 from benchmarks.llama_cpp.report import chart, table
@@ -68,12 +69,26 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if not any(precision.gguf(options) for precision in PRECISIONS):
         parser.error("give at least one of " + ", ".join(precision.flag for precision in PRECISIONS))
+    if min(options.max_tokens, options.short_tokens, options.batch_tokens) < 2:
+        parser.error("decoding starts after the first token, so every count of new tokens must be at least 2")
     if "kl" in options.measures and not UNQUANTIZED.gguf(options):
         parser.error("the measure kl needs --16-bit as llama.cpp's reference; give it, or choose --measures")
     for program in ["llama-server", *["llama-perplexity"] * ("kl" in options.measures)]:
         if not (options.llama_bin / program).is_file():
             parser.error(f"{options.llama_bin} has no {program}")
     return options
+
+
+def settings(options: argparse.Namespace, prompts: list[Prompt]) -> dict[str, object]:
+    """What must stay the same for rounds to be comparable."""
+    names = ("model", "speculative_model", "llama_flags", *(name for name in COUNTS if name != "rounds"))
+    files = {f"{each.name} GGUF": each.gguf(options) for each in PRECISIONS} | {"draft GGUF": options.draft_gguf}
+    return {
+        **{name: getattr(options, name) for name in names},
+        **{name: f"{path.name}, {path.stat().st_size:,} bytes" for name, path in files.items() if path},
+        "llama.cpp": llama_version(options),
+        "prompts": hashlib.sha256(json.dumps(prompts).encode()).hexdigest(),
+    }
 
 
 def run(options: argparse.Namespace, precision: Precision, prompts: list[Prompt], results: Results) -> None:
@@ -94,15 +109,9 @@ def run(options: argparse.Namespace, precision: Precision, prompts: list[Prompt]
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
-    try:
-        prompts = read_prompts(options.prompts) if options.prompts else list(BUILTIN_PROMPTS)
-    except InvalidInputError as error:
-        raise SystemExit(str(error)) from None
-    fixed = ("model", "speculative_model", *(name for name in COUNTS if name != "rounds"))
-    settings = {name: getattr(options, name) for name in fixed}
-    settings["prompts"] = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()
+    prompts = read_prompts(options.prompts) if options.prompts else list(BUILTIN_PROMPTS)
     options.out.mkdir(parents=True, exist_ok=True)
-    results = Results(options.out / "results.json", settings)
+    results = Results(options.out / "results.json", settings(options, prompts))
     try:
         for precision in PRECISIONS:
             if precision.gguf(options):
@@ -115,4 +124,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InvalidInputError as error:
+        raise SystemExit(str(error)) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import http.client
 import json
+import re
 import socket
 import subprocess
 import tempfile
@@ -42,6 +43,14 @@ def run_hwspec(
     )
     rates = Rates.of([llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)])
     return Timing((rates.prompt_tokens, rates.prefill_s), (rates.output_tokens - len(prompts), rates.decode_s))
+
+
+def llama_version(options: argparse.Namespace) -> str:
+    command = [options.llama_bin / "llama-server", "--version"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    if not (found := re.search(r"^version: (.*)", done.stdout, re.MULTILINE)):
+        raise SystemExit(f"llama-server did not give its version:\n{done.stdout[-2000:]}")
+    return found[1]
 
 
 class LlamaServer:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.llama_cpp.engines import Assisted, LlamaServer, Timing, Tokens, run_hwspec
 from benchmarks.llama_cpp.inputs import LONG_TEXT, Precision
-from benchmarks.llama_cpp.results import OURS, Results, Round, best_rival
+from benchmarks.llama_cpp.results import OURS, Results, Round, best_rival, rate
 from hwspec import LLM
 from hwspec.bench.prompt_files import Prompt
 from hwspec.bench.workload import tokenized_prompts
@@ -21,6 +21,7 @@ BATCH = 8
 PREFILL_TOKENS = 512
 PLAIN = "--spec-type none"
 NO_FLASH = " --flash-attn off"  # on a CPU, either setting can be the faster
+PLAINS = [PLAIN, PLAIN + NO_FLASH]
 
 
 def _draft(most: int, least_probability: float) -> str:
@@ -33,7 +34,7 @@ def _ngram(match: int, most: int) -> str:
 
 # No method here remembers earlier requests, which would reward a repeated prompt.
 SPECULATION = (
-    *(f"--spec-type draft-simple {_draft(*draft)}" for draft in ((3, 0), (3, 0.5), (8, 0.5), (8, 0.75))),
+    *(f"--spec-type draft-simple {_draft(*draft)}" for draft in ((3, 0), (3, 0.5), (5, 0.5), (8, 0.5), (8, 0.75))),
     f"--spec-type ngram-simple {_ngram(3, 3)}",
     f"--spec-type ngram-simple,draft-simple {_ngram(3, 3)} {_draft(3, 0.5)}",
     f"--spec-type ngram-simple,draft-simple {_ngram(3, 8)} {_draft(8, 0.5)}",
@@ -62,18 +63,18 @@ class Contest:
         self.context = max(map(len, self.prompts)) + options.max_tokens + 32  # with room for a draft
 
     def decode(self) -> None:
-        """Speculative and then plain decoding of each prompt, which each engine computes once."""
+        """Speculative and then plain decoding of each prompt."""
         if not self._missing("plain", len(self.prompts)):
             return
         options, best = self.options, self._best_flags()
-        plain = without_speculation(best)
-        with self._servers([best, plain], self.context) as servers:
+        with self._servers([best, *PLAINS], self.context) as servers:
             for index in self._missing("plain", len(self.prompts)):
                 prompt = [self.prompts[index]]
                 runs = {OURS: partial(run_hwspec, self.llm), best: servers[best].run}
                 fast = self._play(index, runs, prompt, options.max_tokens)
-                servers[best].pass_cache_to(servers[plain])
-                runs = {OURS: partial(run_hwspec, self.llm, speculative=False), plain: servers[plain].run}
+                servers[best].pass_cache_to(servers[without_speculation(best)])
+                runs = {OURS: partial(run_hwspec, self.llm, speculative=False)}
+                runs |= {flags: servers[flags].run for flags in PLAINS}
                 slow = self._play(index, runs, prompt, options.short_tokens)
                 if index in self._missing("decode", len(self.prompts)):
                     self._save("decode", slow | fast)
@@ -83,7 +84,7 @@ class Contest:
         """Prompts of random tokens, which no cache holds, and no draft on either side."""
         if not (missing := self._missing("prefill", self.options.rounds)):
             return
-        with self._servers([PLAIN, PLAIN + NO_FLASH], 2 * PREFILL_TOKENS) as servers:
+        with self._servers(PLAINS, 2 * PREFILL_TOKENS) as servers:
             runs = {OURS: partial(run_hwspec, self.llm, speculative=False)}
             runs |= {flags: server.run for flags, server in servers.items()}
             for index in missing:
@@ -95,8 +96,9 @@ class Contest:
         if not (missing := self._missing("batch", self.options.rounds)):
             return
         prompts = sorted(self.prompts * -(-BATCH // len(self.prompts)), key=len)[:BATCH]
-        best, tokens = self._best_flags(), self.options.batch_tokens
-        with self._servers([best, without_speculation(best)], len(prompts[-1]) + tokens + 32, BATCH) as servers:
+        rivals = [self._best_flags(), *PLAINS, *(flags + " --kv-unified" for flags in PLAINS)]
+        tokens = self.options.batch_tokens
+        with self._servers(rivals, len(prompts[-1]) + tokens + 32, BATCH) as servers:
             runs = {OURS: partial(run_hwspec, self.llm, exactly=True)}
             runs |= {flags: partial(server.run, exactly=True) for flags, server in servers.items()}
             self._play(0, runs, prompts, 2)  # cached, the prompts all get their first token in one step
@@ -178,8 +180,8 @@ class Contest:
 
     def _save(self, measure: str, results: Round) -> None:
         self.results.add(self.precision.name, measure, results)
-        rates = ", ".join(f"{tokens / seconds:.1f}" if tokens else "0" for tokens, seconds in results.values())
-        print(f"{self.precision.name} {measure}: {rates} tokens/s", file=sys.stderr)
+        for name in results:
+            print(f"{self.precision.name} {measure}: {rate([results], name):5.1f} tokens/s, {name}", file=sys.stderr)
 
     @staticmethod
     def _play(

@@ -54,6 +54,8 @@ def table(results: Results) -> str:
         lines.append("| KL divergence in nats (lower is better) | " + " | ".join(divergences) + " |")
     if rivals:
         lines += ["", "| Measure | Precision | Fastest rival |", "|---|---|---|", *rivals]
+    lines += ["", "| Setting | Value |", "|---|---|"]
+    lines += [f"| {name} | {value} |" for name, value in results.settings.items() if value is not None]
     return "\n".join(lines) + "\n"
 
 
@@ -61,13 +63,14 @@ def _divergence(rounds: list[Round]) -> str:
     if not rounds:
         return ""
     (tokens, ours), (_, theirs) = rounds[0][OURS], rounds[0]["llama.cpp"]
-    return f"**{ours / theirs:.2f}**: {ours / tokens:.5f} ÷ {theirs / tokens:.5f} ({tokens} tokens)"
+    ratio = f"**{ours / theirs:.2f}**: " if theirs > 0 else ""
+    return f"{ratio}{ours / tokens:.5f} ÷ {theirs / tokens:.5f} ({tokens} tokens)"
 
 
 def chart(results: Results, heading: str) -> str:
     """An SVG with a panel for each measure, and in it a pair of bars for each precision."""
     parts = [_text(20, 28, heading, 'font-size="15" font-weight="bold"')]
-    for x, colour, name in ((20, BLUE, OURS), (110, GREY, "llama.cpp at its best setting")):
+    for x, colour, name in ((20, BLUE, OURS), (110, GREY, "llama.cpp, at the best of the settings tried")):
         parts += [_bar(x, 40, 13, colour), _text(x + 19, 51, name)]
     for number, (measure, title) in enumerate(CHARTED.items()):
         left, top = 20 + number % 2 * 390, 88 + number // 2 * 150

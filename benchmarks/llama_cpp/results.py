@@ -16,10 +16,11 @@ class Results:
     """One JSON file. A round is saved whole or not at all, so its contestants always ran back to back."""
 
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self._path, self.settings = path, settings
+        """A setting may be left out, or given for the first time, but may not differ from the saved one."""
         saved = json.loads(path.read_text("utf-8")) if path.exists() else {"settings": settings, "rounds": {}}
-        if changed := [name for name, value in settings.items() if saved["settings"].get(name) != value]:
+        if changed := [name for name, value in settings.items() if saved["settings"].get(name, value) != value]:
             raise SystemExit(f"{path} was measured with another {', '.join(changed)}; choose another --out")
+        self._path, self.settings = path, saved["settings"] | settings
         self._rounds: dict[str, list[Round]] = saved["rounds"]
 
     def rounds(self, precision: str, measure: str) -> list[Round]:
@@ -39,6 +40,4 @@ def rate(rounds: Sequence[Round], contestant: str) -> float:
 
 
 def best_rival(rounds: Sequence[Round]) -> str:
-    """The fastest other contestant among those that ran in every round."""
-    rivals = [name for name in rounds[0] if name != OURS and all(name in results for results in rounds)]
-    return max(rivals, key=lambda name: rate(rounds, name))
+    return max((name for name in rounds[0] if name != OURS), key=lambda name: rate(rounds, name))

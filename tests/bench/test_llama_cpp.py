@@ -39,6 +39,19 @@ def test_a_run_continues_only_with_the_same_settings(results, tmp_path):
         Results(tmp_path / "results.json", {"threads": 4})
 
 
+def test_a_setting_that_one_run_leaves_out_still_binds_the_next(results, tmp_path):
+    for settings in ({"threads": 2, "int4 GGUF": "a"}, {"threads": 2}):
+        Results(tmp_path / "results.json", settings).add("int4", "plain", {"hwspec": (1, 1.0), "plain": (1, 1.0)})
+    assert "| int4 GGUF | a |" in table(Results(tmp_path / "results.json", {}))
+    with pytest.raises(SystemExit, match="another int4 GGUF"):
+        Results(tmp_path / "results.json", {"int4 GGUF": "b"})
+
+
+def test_a_rival_with_no_divergence_gives_no_ratio(results):
+    results.add("int8", "kl", {"hwspec": (100, 3.0), "llama.cpp": (100, 0.0)})
+    assert "| 0.03000 ÷ 0.00000 (100 tokens) |" in table(results)
+
+
 def test_divergence_is_from_the_reference():
     reference, other = torch.tensor([[0.5, 0.5, 0.0]]).log(), torch.tensor([[0.25, 0.5, 0.25]]).log()
     assert divergence(reference, other).item() == pytest.approx(math.log(2) / 2)
