@@ -93,7 +93,7 @@ def write_references(folder: Path) -> None:
 def hwspec_logits(target_folder: Path, head_folder: Path, token_ids: torch.Tensor) -> torch.Tensor:
     """Every row of the prompt, on the states of hwspec's own target, and then one row for each further level."""
     from hwspec import WorkerConfig
-    from hwspec.models.head_layouts import read_head_spec
+    from hwspec.models.drafters.eagle.layouts import read_head_spec
     from hwspec.workers import Window
     from hwspec.workers.cpu import CPUWorker
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hwspec.async_llm import AsyncLLM
     from hwspec.config import WorkerConfig
-    from hwspec.engine.outputs import CompletionOutput, RequestOutput
+    from hwspec.engine.outputs import CompletionOutput, Delta, RequestOutput, Stats
     from hwspec.errors import EngineDeadError, InvalidInputError
     from hwspec.executor.base import BaseExecutor
     from hwspec.executor.local import LocalExecutor
@@ -24,6 +24,7 @@ __all__ = [
     "AsyncLLM",
     "BaseExecutor",
     "CompletionOutput",
+    "Delta",
     "EngineDeadError",
     "HostProposer",
     "InvalidInputError",
@@ -32,6 +33,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SpecDecodeWorker",
+    "Stats",
     "WorkerConfig",
 ]
 
@@ -41,6 +43,7 @@ _MODULES = {
     "AsyncLLM": "async_llm",
     "BaseExecutor": "executor.base",
     "CompletionOutput": "engine.outputs",
+    "Delta": "engine.outputs",
     "EngineDeadError": "errors",
     "HostProposer": "spec_decode.proposers.host",
     "InvalidInputError": "errors",
@@ -49,6 +52,7 @@ _MODULES = {
     "RequestOutput": "engine.outputs",
     "SamplingParams": "sampling.params",
     "SpecDecodeWorker": "spec_decode.worker",
+    "Stats": "engine.outputs",
     "WorkerConfig": "config",
 }
 

@@ -12,7 +12,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
 from hwspec.executor.config import ExecutorConfig
 from hwspec.executor.local import LocalExecutor
-from hwspec.models.shard import Shard
+from hwspec.models.weights.shard import Shard
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.proposers.host import HostProposer
 from hwspec.spec_decode.worker import SpecDecodeWorker

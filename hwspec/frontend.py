@@ -17,9 +17,9 @@ from hwspec.engine.prompts import Prompt
 from hwspec.engine.request import Event, Request
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
-from hwspec.models.tokenizer import find_tokenizer
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams
+from hwspec.text.tokenizer import find_tokenizer
 from hwspec.workers.info import WorkerInfo
 
 PromptInput = str | Mapping[str, Any]

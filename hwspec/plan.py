@@ -13,8 +13,8 @@ from hwspec.assembly import with_speculation
 from hwspec.config import GIB, WorkerConfig, device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.executor.config import ExecutorConfig
-from hwspec.models.group import Group
-from hwspec.models.shard import Shard, why_indivisible
+from hwspec.models.weights.shard import Shard, why_indivisible
+from hwspec.ops.group import Group
 from hwspec.options import refuse_unknown
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.model_worker import ModelWorker

@@ -8,8 +8,8 @@ from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
 from hwspec.cli import main
 from hwspec.config import GIB
 from hwspec.models.decoder import Decoder
-from hwspec.models.shard import Shard
 from hwspec.models.spec import read_spec
+from hwspec.models.weights.shard import Shard
 from hwspec.plan import make_plan
 from hwspec.workers import Group, Ops
 from hwspec.workers.cpu import CPUWorker

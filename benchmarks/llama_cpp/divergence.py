@@ -18,7 +18,7 @@ from torch import Tensor
 
 from benchmarks.llama_cpp.inputs import LONG_TEXT, UNQUANTIZED, Precision
 from hwspec import WorkerConfig
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.workers.cpu import CPUWorker
 
 CHUNK = 512

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hwspec.config import EngineConfig
-from hwspec.engine.lengths import FixedLength
+from hwspec.engine.drafting.policy import FixedLength
 from hwspec.engine.outputs import Stats
 from hwspec.engine.prompts import PromptReader
 from hwspec.engine.request import Choice, Request
@@ -19,7 +19,7 @@ from hwspec.engine.scheduler import Scheduler
 from hwspec.engine.sequence import Sequence
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
-from hwspec.sampling.noise import choice_seed
+from hwspec.ops.noise import choice_seed
 from hwspec.workers.messages import Step, WorkResult
 
 logger = logging.getLogger(__name__)

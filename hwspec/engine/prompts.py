@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from hwspec.engine.embeds import read_embeds
-from hwspec.engine.text import Vocabulary
 from hwspec.errors import InvalidInputError, PromptTooLongError
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams, token_id_tuple
+from hwspec.text.chat import ChatRenderer
+from hwspec.text.detokenizer import Vocabulary
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import PromptEmbeds
 
 # Text longer than this for each token of the context is refused before it is tokenized.
 MAX_CHARS_PER_TOKEN = 256
-MAX_MESSAGE_NESTING = 64
-MAX_CONVERSATION_VALUES = 2**18  # its messages' fields, and all that is nested in them
 MAX_CHOICE_TOKENS = 2**24  # n times the prompt, since each choice has a copy
 
 
@@ -38,7 +34,7 @@ class PromptReader:
         self._info, self._tokenizer = info, tokenizer
         self.vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         special = self.vocabulary.special.values() if self.vocabulary else ()
-        self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special)) or '(?!)'}).", re.DOTALL)
+        self._chat = ChatRenderer(tokenizer, special, self._check_size)
 
     def tokenizer(self, needed_for: str) -> Any:
         if self._tokenizer is None:
@@ -70,15 +66,7 @@ class PromptReader:
             raise refusal("a conversation", "a non-empty list of {'role': ..., 'content': ...}", messages)
         if not (template_options.get("chat_template") or tokenizer.chat_template):
             raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
-        # A special token typed into a message must stay text, or a user could forge a turn. Marking a cut inside
-        # it, and tokenizing the two sides apart, keeps the tokenizer from seeing it.
-        cut = uuid.uuid4().hex
-        values = itertools.count()
-        marked = [self._marked(message, cut, values) for message in messages]
-        try:
-            pieces = tokenizer.apply_chat_template(marked, tokenize=False, **template_options).split(cut)
-        except Exception as error:  # a template may raise anything
-            raise InvalidInputError(f"the chat template refused the conversation: {error}") from error
+        pieces = self._chat.render(messages, template_options)
         self._check_size(text := "".join(pieces))
         if len(pieces) > (limit := self._info.max_model_len):  # each is a token at least, and a call of the tokenizer
             raise PromptTooLongError(f"the conversation is too long for max_model_len={limit} tokens")
@@ -98,33 +86,6 @@ class PromptReader:
         if params.stop:
             self.tokenizer("a stop string")
         return params
-
-    def _marked(self, message: object, cut: str, values: Iterator[int]) -> dict[str, Any]:
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise refusal("a message", "a dict with a 'role' and a 'content'", message)
-        content = message.get("content")
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "\n".join(part["text"] for part in content)
-        if not isinstance(content, str):
-            raise refusal("a message's content", "a string or a list of text parts", content)
-        self._check_size(content)
-        return self._mark({**message, "content": content}, cut, values, MAX_MESSAGE_NESTING)
-
-    def _mark(self, value: Any, cut: str, values: Iterator[int], depth: int) -> Any:
-        """Templates print other fields too, such as a name or the arguments of a tool call."""
-        if next(values) >= MAX_CONVERSATION_VALUES:
-            raise InvalidInputError(f"a conversation may hold at most {MAX_CONVERSATION_VALUES:,} fields and values")
-        if isinstance(value, str):
-            return self._special_start.sub(rf"\g<0>{cut}", value)
-        if not isinstance(value, Mapping | list | tuple):
-            return value
-        if not depth:
-            raise InvalidInputError(f"a message may be nested at most {MAX_MESSAGE_NESTING} deep")
-        if isinstance(value, Mapping):
-            return {
-                self._mark(key, cut, values, 0): self._mark(item, cut, values, depth - 1) for key, item in value.items()
-            }
-        return [self._mark(item, cut, values, depth - 1) for item in value]
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self.tokenizer("a text prompt")
@@ -157,7 +118,3 @@ class PromptReader:
                 raise InvalidInputError(
                     f"token id {token} in {where} is outside the vocabulary of {self._info.vocab_size}"
                 )
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)

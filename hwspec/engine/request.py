@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from hwspec.engine.outputs import CompletionOutput, Delta, Logprob, Logprobs, RequestMetrics, RequestOutput
 from hwspec.engine.prompts import Prompt
 from hwspec.engine.sequence import Sequence
-from hwspec.engine.text import Detokenizer, StopStrings, Vocabulary
 from hwspec.sampling.params import SamplingParams
+from hwspec.text.detokenizer import Detokenizer, StopStrings, Vocabulary
 from hwspec.workers.messages import TokenLogprobs, WorkResult
 
 # A streamed request's deltas, then any request's output; or, at any point, the error that ended the engine.

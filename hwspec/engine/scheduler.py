@@ -6,8 +6,8 @@ from collections import OrderedDict
 from itertools import takewhile
 
 from hwspec.engine.blocks import BlockPool
-from hwspec.engine.drafting import DraftPlan
-from hwspec.engine.lengths import length_policy
+from hwspec.engine.drafting.budget import DraftPlan
+from hwspec.engine.drafting.policy import length_policy
 from hwspec.engine.sequence import Sequence
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Admit, Step, Work

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwspec.models.group import Group
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.shard import Shard
 from hwspec.models.spec import ModelSpec
-from hwspec.models.window import Window
+from hwspec.models.weights.shard import Shard
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 
 ReadTensor = Callable[[str], Tensor]
 

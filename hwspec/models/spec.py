@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from hwspec.errors import InvalidInputError
 from hwspec.options import is_integer, refusal
+from hwspec.source import read_json
 
 ARCHITECTURES = {
     "LlamaForCausalLM": "llama",
@@ -97,17 +97,6 @@ class ModelSpec:
         """float32 [num_positions, head_dim]: cosines, then sines."""
         angles = torch.outer(torch.arange(num_positions).float(), torch.tensor(self.rope_frequencies))
         return torch.cat((angles.cos(), angles.sin()), dim=1) * self.rope_scale
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in one of a checkpoint's JSON files."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise InvalidInputError(f"{path} does not hold a JSON object")
-    return content
 
 
 def read_spec(folder: Path) -> ModelSpec:

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import IntFlag, auto
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hwspec.ops.base import Ops
 from hwspec.sampling.params import SamplingParams
-
-if TYPE_CHECKING:
-    from hwspec.models.ops import Ops
 
 
 class Stage(IntFlag):

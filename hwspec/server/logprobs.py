@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hwspec.engine.outputs import Logprobs
-from hwspec.engine.text import Vocabulary
+from hwspec.text.detokenizer import Vocabulary
 
 LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

@@ -11,10 +11,10 @@ from hwspec.async_llm import AsyncLLM
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
 from hwspec.engine.prompts import Prompt
 from hwspec.engine.request import Event
-from hwspec.engine.text import Vocabulary
 from hwspec.errors import EngineDeadError
 from hwspec.frontend import Checked
 from hwspec.server.protocol import ChatRequest, Generation
+from hwspec.text.detokenizer import Vocabulary
 
 
 class ServedLLM(AsyncLLM):

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hwspec.sampling.noise import uniform
+from hwspec.ops.noise import uniform
 from hwspec.sampling.sampler import Rows, Sampler, Stage
-from hwspec.workers.proposer import AcceptanceRule, Candidates
+from hwspec.workers.step.drafts import AcceptanceRule, Candidates
 
 _TARGET_STREAM, _DRAFT_STREAM, _TEST_STREAM = 0, 1, 2
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.shard import why_indivisible
-from hwspec.models.tokenizer import find_tokenizer, share_tokenizer_file
+from hwspec.models.weights.shard import why_indivisible
+from hwspec.text.tokenizer import find_tokenizer, share_tokenizer_file
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.model_worker import ModelWorker
 

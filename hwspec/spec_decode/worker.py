@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig, WorkerConfig
 from hwspec.errors import InvalidInputError
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.acceptance import ACCEPTANCES
-from hwspec.spec_decode.heads import Alignment, attach_head
+from hwspec.spec_decode.eagle_alignment import Alignment, attach_head
 from hwspec.spec_decode.pairing import adopt_limits, check_vocabularies, draft_ranks
 from hwspec.spec_decode.proposers.draft_model import DraftModelProposer
 from hwspec.spec_decode.proposers.eagle import EagleProposer
@@ -21,8 +21,8 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import SpeculationInfo, WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.proposer import Proposer
-from hwspec.workers.step import StepRunner
+from hwspec.workers.step.drafts import Proposer
+from hwspec.workers.step.runner import StepRunner
 
 
 class SpecDecodeWorker(BaseWorker):

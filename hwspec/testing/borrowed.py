@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 from hwspec.testing.probe import Probe
 from hwspec.workers.model_worker import ModelWorker
 

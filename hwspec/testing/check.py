@@ -1,21 +1,11 @@
-"""What a check is, and the two ways it ends other than by passing."""
+"""What a check is."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from hwspec.testing.rig import Rig
-
-
-class Fault(Exception):
-    """The backend broke the contract. The message says what was seen."""
-
-
-class NotSupported(Exception):
-    """The check is about something that the backend does not claim, or openly refuses."""
+from hwspec.testing.rig import Rig
 
 
 @dataclass(frozen=True)
@@ -28,8 +18,3 @@ class Check:
 def check(*, fix: str) -> Callable[[Callable[[Rig], None]], Check]:
     """Make a function in a module of `hwspec.testing.checks` part of the suite, under the function's name."""
     return lambda run: Check(run.__name__, run, fix)
-
-
-def require(condition: object, fault: str) -> None:
-    if not condition:
-        raise Fault(fault)

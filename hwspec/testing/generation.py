@@ -10,10 +10,10 @@ import torch
 from hwspec.engine.outputs import Stats
 from hwspec.executor.local import LocalExecutor
 from hwspec.llm import LLM
-from hwspec.sampling.noise import choice_seed, gumbel
+from hwspec.ops.noise import choice_seed, gumbel
 from hwspec.sampling.params import SamplingParams
 from hwspec.testing.borrowed import Borrowed
-from hwspec.testing.check import Fault, require
+from hwspec.testing.faults import Fault, require
 from hwspec.testing.probe import Probe
 from hwspec.workers.base import BaseWorker
 

@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from hwspec.models.head_layouts import read_head_spec
-from hwspec.models.head_spec import HeadSpec
-from hwspec.models.source import Source
-from hwspec.models.spec import read_json
+from hwspec.models.drafters.eagle.layouts import read_head_spec
+from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.source import Source, read_json
 from hwspec.workers.info import Capabilities
 from hwspec.workers.model_worker import ModelWorker
 

@@ -11,12 +11,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hwspec.models.window import Window
-from hwspec.testing.check import Fault, NotSupported, require
+from hwspec.ops.window import Window
+from hwspec.testing.faults import Fault, NotSupported, require
 from hwspec.testing.reference import Reference
 from hwspec.workers.info import logit_rows
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.step import logits_at
+from hwspec.workers.step.runner import logits_at
 
 
 @dataclass(frozen=True)

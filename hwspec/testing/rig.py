@@ -14,7 +14,7 @@ from hwspec.config import WorkerConfig
 from hwspec.options import refusal
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.testing.borrowed import Borrowed
-from hwspec.testing.check import Fault, NotSupported, require
+from hwspec.testing.faults import Fault, NotSupported, require
 from hwspec.testing.heads import HostWorker, make_head, state_layers
 from hwspec.testing.probe import Probe
 from hwspec.testing.reference import Reference

@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from hwspec.errors import EngineDeadError, InvalidInputError
 from hwspec.options import refusal, refuse_unknown
-from hwspec.testing.check import Check, Fault, NotSupported
+from hwspec.testing.check import Check
 from hwspec.testing.checks import CHECKS
+from hwspec.testing.faults import Fault, NotSupported
 from hwspec.testing.rig import Rig
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.registry import load_backend, unavailable_reason

@@ -19,8 +19,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.spec import read_json
 from hwspec.options import is_integer
+from hwspec.source import read_json
 
 FORMAT, VERSION = "hwspec-head-training", 1
 _PARTIAL = "partial.tmp"

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from hwspec.assembly import with_speculation
 from hwspec.config import GIB
 from hwspec.errors import InvalidInputError
-from hwspec.models.head_config import HeadConfig
+from hwspec.models.drafters.eagle.config import HeadConfig
 from hwspec.training.corpus import Corpus
 from hwspec.training.export import write_head
 from hwspec.training.folder import Acceptance, Folder, Result

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.head_spec import default_state_layers
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.spec import complete_config, read_json
+from hwspec.models.drafters.eagle.spec import default_state_layers
+from hwspec.models.spec import complete_config
+from hwspec.ops.base import Heads, Norm, Ops
 from hwspec.options import refusal
+from hwspec.source import read_json
 from hwspec.workers.model_worker import ModelWorker
 
 

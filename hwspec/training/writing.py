@@ -16,9 +16,9 @@ from hwspec.engine.prompts import Prompt
 from hwspec.engine.request import Request
 from hwspec.errors import InvalidInputError
 from hwspec.executor.local import LocalExecutor
-from hwspec.models.tokenizer import find_tokenizer
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.sampling.params import SamplingParams
+from hwspec.text.tokenizer import find_tokenizer
 from hwspec.training.corpus import Text
 from hwspec.training.options import TrainingConfig
 from hwspec.training.sources import PromptSource

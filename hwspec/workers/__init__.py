@@ -1,10 +1,11 @@
 """What a backend author needs. `docs/backends.md` is the guide."""
 
 from hwspec.config import WorkerConfig
-from hwspec.models.group import Group
-from hwspec.models.ops import Heads, Norm, Ops
+from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.spec import ModelSpec
-from hwspec.models.window import Window
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import Capabilities, WorkerInfo
 from hwspec.workers.messages import Step, StepResult
@@ -14,6 +15,7 @@ __all__ = [
     "BaseWorker",
     "Capabilities",
     "Group",
+    "HeadSpec",
     "Heads",
     "ModelSpec",
     "ModelWorker",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from hwspec.config import WorkerConfig
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 

@@ -14,24 +14,24 @@ from tqdm.auto import tqdm
 
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
-from hwspec.models.checkpoint import Checkpoint, DummyCheckpoint
 from hwspec.models.decoder import Decoder
-from hwspec.models.group import Group
-from hwspec.models.head import Head
-from hwspec.models.head_checkpoint import HeadCheckpoint
-from hwspec.models.head_spec import HeadSpec
-from hwspec.models.ops import GATHERED_ENTRIES, Ops
-from hwspec.models.shard import Shard
-from hwspec.models.source import Source
+from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
+from hwspec.models.drafters.eagle.network import Head
+from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.spec import ModelSpec, read_spec
-from hwspec.models.window import Window
+from hwspec.models.weights.checkpoint import Checkpoint, DummyCheckpoint
+from hwspec.models.weights.shard import Shard
+from hwspec.ops.base import GATHERED_ENTRIES, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.options import refusal, refuse_unknown
+from hwspec.source import Source
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.host import free_host_memory
 from hwspec.workers.info import Capabilities, WorkerInfo, logit_rows
 from hwspec.workers.messages import Step, StepResult
-from hwspec.workers.slots import Slots
-from hwspec.workers.step import StepRunner
+from hwspec.workers.step.runner import StepRunner
+from hwspec.workers.step.slots import Slots
 
 # The sampler's temporaries for one logit at their peak: scores, a sort with its indices, and int64 noise.
 _BYTES_PER_LOGIT = 56

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hwspec.models.head_spec import HeadSpec
+from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.spec import ModelSpec
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 
 
 class PassKind(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from hwspec import InvalidInputError, SamplingParams
-from hwspec.sampling.noise import choice_seed, gumbel
+from hwspec.ops.noise import choice_seed, gumbel
 from tests import tiny
 from tests.scripted import tokens
 

@@ -7,10 +7,10 @@ from transformers import PreTrainedTokenizerFast
 
 from hwspec.engine.outputs import Delta, Logprob
 from hwspec.engine.prompts import Prompt
-from hwspec.engine.text import Vocabulary
 from hwspec.server.answers import CompletionAnswer
 from hwspec.server.logprobs import Offsets, Speller
 from hwspec.server.protocol import CompletionRequest
+from hwspec.text.detokenizer import Vocabulary
 from tests import tiny
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hwspec import InvalidInputError, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerConfig
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
-from hwspec.engine.lengths import AutoLength, Lengths
+from hwspec.engine.drafting.policy import AutoLength, Lengths
 from hwspec.spec_decode.proposers.eagle import EagleProposer
 from hwspec.workers import Capabilities
 from hwspec.workers.cpu import CPUWorker

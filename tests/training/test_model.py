@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig
 
 from hwspec import SamplingParams
-from hwspec.models.head import Head
+from hwspec.models.drafters.eagle.network import Head
 from hwspec.training.corpus import pack
 from hwspec.training.export import write_head
 from hwspec.training.folder import Folder

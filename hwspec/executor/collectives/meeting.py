@@ -13,7 +13,7 @@ import psutil
 import torch.distributed as dist
 
 from hwspec.executor.collectives.links import PATIENCE
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 
 
 def open_store(address: str) -> dist.TCPStore:

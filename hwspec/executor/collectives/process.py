@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hwspec.executor.collectives.links import PATIENCE, Bytes, GlooLinks, Links
 from hwspec.executor.collectives.sockets import SocketLinks
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 from hwspec.workers.host import usable_cores
 
 

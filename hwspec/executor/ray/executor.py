@@ -20,7 +20,7 @@ from hwspec.executor.ray.cluster import Connection
 from hwspec.executor.ray.placement import Bundle
 from hwspec.executor.ray.rank import Location
 from hwspec.executor.ray.ranks import MAX_STEPS_IN_FLIGHT, Call, Ranks
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 from hwspec.options import refusal
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import WorkerInfo

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
     from hwspec.executor.collectives.process import ProcessCollectives
-    from hwspec.models.group import Group
+    from hwspec.ops.group import Group
     from hwspec.workers.base import BaseWorker
     from hwspec.workers.messages import Step
 

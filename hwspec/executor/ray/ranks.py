@@ -15,7 +15,7 @@ from hwspec.errors import EngineDeadError, InvalidInputError
 from hwspec.executor.ray.cluster import Connection
 from hwspec.executor.ray.placement import Bundle, Placement
 from hwspec.executor.ray.rank import Fault, Location, Rank, Reply
-from hwspec.models.group import Group
+from hwspec.ops.group import Group
 
 MAX_STEPS_IN_FLIGHT = 8
 GRACE_SECONDS = 3  # for the other ranks to tell their side of a failure, and for a rank to end

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hwspec.sampling.noise import gumbel
+from hwspec.ops.noise import gumbel
 from hwspec.sampling.sampler import Rows, Sampler, Stage
 
 # A target agrees more often than an unsure draft expects. For SmolLM2, a line with this intercept fits the two.

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.sampling.sampler import Rows, Stage
 from hwspec.spec_decode.acceptance import Acceptance
 from hwspec.spec_decode.proposers.chances import confidence, likely_children
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
-from hwspec.workers.slots import Slots, spread
-from hwspec.workers.step import logits_at
-from hwspec.workers.tree import Tree
+from hwspec.workers.step.drafts import Batch, Draft, Proposer, Verified
+from hwspec.workers.step.runner import logits_at
+from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.step.tree import Tree
 
 
 class DraftModelProposer(Proposer):

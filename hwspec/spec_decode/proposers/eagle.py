@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.spec_decode.acceptance import Acceptance
-from hwspec.spec_decode.heads import Alignment
+from hwspec.spec_decode.eagle_alignment import Alignment
 from hwspec.spec_decode.proposers.draft_model import DraftModelProposer
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.proposer import Batch, Verified
-from hwspec.workers.slots import Slots, spread
+from hwspec.workers.step.drafts import Batch, Verified
+from hwspec.workers.step.slots import Slots, spread
 
 
 class EagleProposer(DraftModelProposer):

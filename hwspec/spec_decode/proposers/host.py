@@ -10,8 +10,8 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from hwspec.workers.proposer import Batch, Draft, Proposer
-from hwspec.workers.slots import Slots, spread
+from hwspec.workers.step.drafts import Batch, Draft, Proposer
+from hwspec.workers.step.slots import Slots, spread
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
-from hwspec.workers.slots import Slots, spread
+from hwspec.workers.step.drafts import Batch, Draft, Proposer, Verified
+from hwspec.workers.step.slots import Slots, spread
 
 STRONG_MATCH = range(5, 9)  # after a shorter match, a draft model guesses better than the text does
 

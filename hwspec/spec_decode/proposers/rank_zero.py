@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from hwspec.models.group import Group
-from hwspec.workers.proposer import Batch, Draft, Proposer, Verified
-from hwspec.workers.slots import Slots, spread
-from hwspec.workers.tree import Tree
+from hwspec.ops.group import Group
+from hwspec.workers.step.drafts import Batch, Draft, Proposer, Verified
+from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.step.tree import Tree
 
 
 class RankZeroProposer(Proposer):

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hwspec.testing.check import Fault, NotSupported, check, require
+from hwspec.testing.check import check
+from hwspec.testing.faults import Fault, NotSupported, require
 from hwspec.testing.probe import Probe, Text
 from hwspec.testing.rig import Rig
 

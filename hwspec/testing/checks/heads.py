@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from hwspec.models.head_spec import HEAD_METHODS, HeadSpec
-from hwspec.models.window import Window
+from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec
+from hwspec.ops.window import Window
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.testing.borrowed import Borrowed
-from hwspec.testing.check import check, require
+from hwspec.testing.check import check
+from hwspec.testing.faults import require
 from hwspec.testing.generation import expect_plain, generate, generate_plain, make_job
 from hwspec.testing.probe import Span
 from hwspec.testing.rig import Rig

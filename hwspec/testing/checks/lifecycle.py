@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import pickle
 
-from hwspec.testing.check import check, require
+from hwspec.testing.check import check
+from hwspec.testing.faults import require
 from hwspec.testing.rig import Rig
 
 

@@ -8,7 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hwspec.testing.check import check, require
+from hwspec.testing.check import check
+from hwspec.testing.faults import require
 from hwspec.testing.probe import Probe, Span
 from hwspec.testing.rig import Rig
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from hwspec.testing.check import NotSupported, check
+from hwspec.testing.check import check
+from hwspec.testing.faults import NotSupported
 from hwspec.testing.probe import Probe
 from hwspec.testing.rig import Rig
 

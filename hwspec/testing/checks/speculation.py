@@ -8,7 +8,8 @@ from dataclasses import replace
 from hwspec.engine.outputs import Stats
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.testing.borrowed import Blurred, Borrowed
-from hwspec.testing.check import NotSupported, check, require
+from hwspec.testing.check import check
+from hwspec.testing.faults import NotSupported, require
 from hwspec.testing.generation import expect_plain, generate, generate_plain, make_job, mixed_jobs
 from hwspec.testing.probe import Probe
 from hwspec.testing.rig import Rig

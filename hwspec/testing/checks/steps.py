@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from hwspec.models.ops import Ops
-from hwspec.sampling.noise import choice_seed, gumbel
-from hwspec.testing.check import check, require
+from hwspec.ops.base import Ops
+from hwspec.ops.noise import choice_seed, gumbel
+from hwspec.testing.check import check
+from hwspec.testing.faults import require
 from hwspec.testing.generation import expect_tokens, generate_plain, make_job, mixed_jobs
 from hwspec.testing.rig import Rig
 from hwspec.workers.messages import Admit, Step, Work
@@ -14,7 +15,7 @@ from hwspec.workers.messages import Admit, Step, Work
 _VOCAB_SIZES = (7, 300, 20_011)  # below, near and well above any kernel's tile
 
 
-@check(fix="Ops.sample must use the noise that hwspec/sampling/noise.py defines, and treat ties and NaN as Ops does.")
+@check(fix="Ops.sample must use the noise that hwspec/ops/noise.py defines, and treat ties and NaN as Ops does.")
 def sampling_noise(rig: Rig) -> None:
     worker = rig.target.worker
     generator = torch.Generator().manual_seed(0)

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hwspec.config import QUANTIZATIONS
-from hwspec.models.group import Group
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.window import Window
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import instruction_sets, native, open_device
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import native
 from hwspec.workers.cpu.ops import KernelOps, Launch, native_window
 

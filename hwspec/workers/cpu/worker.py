@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hwspec.config import GIB, QUANTIZATIONS
 from hwspec.errors import InvalidInputError
-from hwspec.models.ops import Ops
-from hwspec.models.window import Window
+from hwspec.ops.base import Ops
+from hwspec.ops.window import Window
 from hwspec.options import is_integer, refusal
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps

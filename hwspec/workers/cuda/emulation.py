@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hwspec.config import device_bytes
 from hwspec.errors import InvalidInputError
-from hwspec.models.group import Group
-from hwspec.models.ops import Heads, Ops
-from hwspec.models.window import Window
+from hwspec.ops.base import Heads, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, missing_triton
 
 DEFAULT_MEMORY_GIB = 4

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hwspec.models.window import Window
+from hwspec.ops.window import Window
 from hwspec.workers.cuda.runtime import Pass, Runtime
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.passes import PassKind, pass_kinds

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.group import Group
-from hwspec.models.ops import Ops
+from hwspec.ops.base import Ops
+from hwspec.ops.group import Group
 from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, missing_triton
 
 MIB = 2**20

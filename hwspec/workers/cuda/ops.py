@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.window import Window
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.window import Window
 from hwspec.workers.cuda.kernels import attention, rowwise, sampling
 
 ACTIVATION_LANES = 1024

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hwspec.models.group import Group
-from hwspec.models.ops import Ops
+from hwspec.ops.base import Ops
+from hwspec.ops.group import Group
 
 Pass = Callable[[], Tensor]
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
-from hwspec.models.group import Group
-from hwspec.models.ops import Ops
-from hwspec.models.window import Window
+from hwspec.ops.base import Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.options import refusal
 from hwspec.workers.cuda import swap
 from hwspec.workers.cuda.emulation import EmulatedRuntime, InterpreterRuntime

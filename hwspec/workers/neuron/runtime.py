@@ -13,8 +13,6 @@ from torch.fx import GraphModule
 from hwspec.options import refusal
 from hwspec.workers.neuron.strict import compile_strictly
 
-Compiler = Callable[[GraphModule], Callable[..., Tensor]]
-
 _STAND_IN = "to try this backend on the CPU, pass device_options={'runtime': 'emulated'}"
 
 

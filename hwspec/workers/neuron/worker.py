@@ -11,17 +11,18 @@ from torch import Tensor
 
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
-from hwspec.models.group import Group
-from hwspec.models.head_spec import HeadSpec
-from hwspec.models.ops import Ops
-from hwspec.models.window import Window
+from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.ops.base import Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
 from hwspec.workers.info import Capabilities, logit_rows
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.neuron import buckets
-from hwspec.workers.neuron.model import CompiledModel, attends, buckets_by_kind, token_counts
-from hwspec.workers.neuron.ops import StaticOps
-from hwspec.workers.neuron.runtime import Compiler, NativeRuntime, choose_runtime
+from hwspec.workers.neuron.runtime import NativeRuntime, choose_runtime
 from hwspec.workers.passes import PassKind
+from hwspec.workers.static import buckets
+from hwspec.workers.static.model import CompiledModel, attends, buckets_by_kind, token_counts
+from hwspec.workers.static.ops import StaticOps
+from hwspec.workers.static.program import Compiler
 
 DEFAULT_MODEL_LEN = 4096  # each sequence holds its whole context's memory, and longer ones add buckets to compile
 SHORTEST_DEFAULT_MODEL_LEN = 128

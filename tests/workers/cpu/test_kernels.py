@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.window import Window
-from hwspec.sampling.noise import gumbel
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.noise import gumbel
+from hwspec.ops.window import Window
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 

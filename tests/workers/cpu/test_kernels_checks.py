@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from hwspec.models.ops import Heads, Norm
+from hwspec.ops.base import Heads, Norm
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.recording import RecordedForward
 from tests.workers.cpu.test_kernels import make_ops, make_window

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hwspec.models.ops import Norm
+from hwspec.ops.base import Norm
 from hwspec.workers.cpu.recording import RecordedForward
 from tests.workers.cpu.test_kernels import ancestry, every_format, every_set, make_ops
 from tests.workers.cpu.test_kernels_invariance import PROMPT, Model

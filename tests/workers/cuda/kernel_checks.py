@@ -12,16 +12,16 @@ import torch
 import triton
 import triton.language as tl
 
-from hwspec.models.checkpoint import Checkpoint
 from hwspec.models.decoder import Decoder
-from hwspec.models.head import Head
-from hwspec.models.head_checkpoint import HeadCheckpoint
-from hwspec.models.head_layouts import read_head_spec
-from hwspec.models.ops import Heads, Norm, Ops
-from hwspec.models.source import Source
+from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
+from hwspec.models.drafters.eagle.layouts import read_head_spec
+from hwspec.models.drafters.eagle.network import Head
 from hwspec.models.spec import read_spec
-from hwspec.models.window import Window
-from hwspec.sampling import noise
+from hwspec.models.weights.checkpoint import Checkpoint
+from hwspec.ops import noise
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.window import Window
+from hwspec.source import Source
 from hwspec.workers.cuda.kernels.sampling import gumbel
 from hwspec.workers.cuda.ops import TritonOps
 from tests import tiny

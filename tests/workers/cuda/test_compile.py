@@ -11,8 +11,8 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from hwspec.models.ops import Heads, Norm  # noqa: E402
-from hwspec.models.window import Window  # noqa: E402
+from hwspec.ops.base import Heads, Norm  # noqa: E402
+from hwspec.ops.window import Window  # noqa: E402
 from hwspec.workers.cuda.kernels import attention, rowwise, sampling  # noqa: E402
 from hwspec.workers.cuda.ops import TritonOps  # noqa: E402
 

@@ -9,10 +9,10 @@ import torch
 
 from hwspec import LLM, InvalidInputError, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerConfig
 from hwspec.config import GIB
-from hwspec.models.ops import Ops
+from hwspec.ops.base import Ops
 from hwspec.workers.cuda import CUDAWorker, swap
 from hwspec.workers.cuda.graphs import make_buckets
-from hwspec.workers.slots import Slots
+from hwspec.workers.step.slots import Slots
 from tests import tiny
 
 EMULATED = {"runtime": "emulated", "memory": 1 / 16}

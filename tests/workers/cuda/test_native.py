@@ -166,7 +166,7 @@ def test_the_budget_is_a_share_of_total_memory_and_at_most_what_is_free(monkeypa
 
 def test_running_out_of_memory_while_profiling_says_what_to_lower(monkeypatch, target):
     executor = WatchedExecutor(cuda=use_meta_runtime(monkeypatch), worker=CUDAWorker(WorkerConfig(target)))
-    monkeypatch.setattr("hwspec.models.ops.Ops.linear", mock.Mock(side_effect=torch.OutOfMemoryError))
+    monkeypatch.setattr("hwspec.ops.base.Ops.linear", mock.Mock(side_effect=torch.OutOfMemoryError))
     with pytest.raises(InvalidInputError, match="lower max_num_batched_tokens"):
         executor.determine_num_available_blocks()
 

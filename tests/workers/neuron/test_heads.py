@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from hwspec import LocalExecutor, WorkerConfig
-from hwspec.models.head_layouts import read_head_spec
-from hwspec.models.source import Source
+from hwspec.models.drafters.eagle.layouts import read_head_spec
+from hwspec.source import Source
 from hwspec.workers.neuron import NeuronWorker, program
-from hwspec.workers.neuron.buckets import Buckets
-from hwspec.workers.neuron.model import buckets_by_kind
+from hwspec.workers.static.buckets import Buckets
+from hwspec.workers.static.model import buckets_by_kind
 from tests import tiny
 from tests.heads import make_good_head, make_head
 from tests.workers import head_runs

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from hwspec import LLM
 from hwspec.workers.neuron import NeuronWorker, runtime
-from hwspec.workers.neuron.program import Program
+from hwspec.workers.static.program import Program
 from tests import tiny
 from tests.workers.neuron.harness import ONE_SHAPE, assert_close, logits, reference, start, text
 

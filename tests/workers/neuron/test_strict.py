@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from hwspec.workers.neuron.program import Program
 from hwspec.workers.neuron.runtime import EmulatedRuntime
-from hwspec.workers.neuron.tracing import UnsupportedGraphError
+from hwspec.workers.static.program import Program
+from hwspec.workers.static.tracing import UnsupportedGraphError
 
 VALUES, MASK = torch.tensor([3.0, 1.0, 2.0]), torch.tensor([True, False, True])
 

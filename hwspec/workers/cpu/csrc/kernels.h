@@ -37,14 +37,14 @@ struct Cache {
     void* data;
 };
 
-// The fields of hwspec.models.window.Window.
+// The fields of hwspec.ops.window.Window.
 struct Window {
     Index tokens, sequences, table_width, tree_width;
     const Index *token_ids, *positions, *cache_rows, *query_starts, *context_lens, *block_tables;
     const std::uint8_t* tree_mask;  // null for chains
 };
 
-// The methods of hwspec.models.ops.Ops, over contiguous rows. The first argument is the most threads to use.
+// The methods of hwspec.ops.base.Ops, over contiguous rows. The first argument is the most threads to use.
 struct Kernels {
     const char* name;
     Index (*matrix_bytes)(Format, Index outputs, Index inputs);

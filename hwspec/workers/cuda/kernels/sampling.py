@@ -1,4 +1,4 @@
-"""Argmax with the keyed noise that `hwspec.sampling.noise` defines, in two launches so that one row fills the GPU."""
+"""Argmax with the keyed noise that `hwspec.ops.noise` defines, in two launches so that one row fills the GPU."""
 
 import triton
 import triton.language as tl

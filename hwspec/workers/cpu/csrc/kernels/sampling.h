@@ -1,4 +1,4 @@
-// Top-k and top-p cutoffs, and the keyed argmax that hwspec/sampling/noise.py defines.
+// Top-k and top-p cutoffs, and the keyed argmax that hwspec/ops/noise.py defines.
 
 // Maps the bits of floats to integers in the same order, and back.
 constexpr std::int32_t ordered(std::int32_t bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }

@@ -1,0 +1,1 @@
+"""How many tokens to draft in each step. `policy.py` is the place to start."""

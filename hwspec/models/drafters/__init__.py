@@ -1,0 +1,1 @@
+"""Networks that only draft, and the layouts that they are published in."""

@@ -1,0 +1,125 @@
+"""An EAGLE head's tensors, under the decoder's names whoever published them."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.models.weights.checkpoint import FLOATS, Checkpoint, DummyCheckpoint
+from hwspec.source import Source
+
+EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+_PICKLE = "pytorch_model.bin"
+_PICKLE_FLOATS = dict(zip((torch.float64, torch.float32, torch.float16, torch.bfloat16), FLOATS, strict=True))
+# EAGLE-1 has neither norm. The decoder holds them, and the head ignores what they give.
+_UNUSED_NORMS = ("model.layers.0.input_layernorm.weight", "model.norm.weight")
+# Stored beside the weights: the vocabulary's maps, a buffer, what only training reads, and a norm that no engine does.
+_NOT_WEIGHTS = re.compile(r"d2t|t2d|.*rotary_emb\.inv_freq|verifier_.*|model\.layers\.[1-9]\d*\.hidden_norm\.weight")
+
+
+class HeadTensors:
+    """What a head's files hold."""
+
+    def __init__(self, source: Source) -> None:
+        in_pickle = not Checkpoint.exists(source) and (source.fetch(_PICKLE) / _PICKLE).exists()
+        self._name = source.name
+        self._file = _Pickle(source.fetch(_PICKLE) / _PICKLE) if in_pickle else Checkpoint(source)
+        self._stored = {_decoder_name(name): name for name in self._file.shapes}
+        self.shapes = {_decoder_name(name): shape for name, shape in self._file.shapes.items()}
+
+    @staticmethod
+    def exists(source: Source) -> bool:
+        return Checkpoint.exists(source) or (source.fetch(_PICKLE) / _PICKLE).exists()
+
+    def rows(self, name: str) -> int | None:
+        return next(iter(self.shapes.get(name, ())), None)
+
+    def read(self, name: str, *part: slice) -> Tensor:
+        return self._file.read(self._stored[name], *part)
+
+    def check_names(self, spec: HeadSpec) -> None:
+        """Raise for a missing tensor, and for one that would be left out of the arithmetic."""
+        needed = [name for name in spec.tensor_shapes() if spec.method == "eagle3" or name not in _UNUSED_NORMS]
+        if missing := [name for name in needed if name not in self.shapes and name not in (EMBEDDING, OUTPUT)]:
+            raise InvalidInputError(f"the head {self._name!r} has no tensor {missing[0].removeprefix('model.')}")
+        if extra := sorted(name for name in self.shapes.keys() - needed if not _NOT_WEIGHTS.fullmatch(name)):
+            raise InvalidInputError(
+                f"the head {self._name!r} is of a variant that is not supported: it has a tensor "
+                f"{self._stored[extra[0]]!r}, which method={spec.method!r} has no use for"
+            )
+
+    def check_shapes(self, spec: HeadSpec, can_borrow: bool) -> None:
+        for name, expected in spec.tensor_shapes().items():
+            if name not in self.shapes:
+                if name in (EMBEDDING, OUTPUT) and not can_borrow:
+                    raise InvalidInputError(
+                        f"the head {self._name!r} has no tensor {name.removeprefix('model.')}, and cannot use the "
+                        f"target's, whose hidden size is not {spec.hidden_size}"
+                    )
+                continue
+            where, dtype = f"{self._stored[name]} of the head {self._name!r}", self._file.dtype(self._stored[name])
+            if dtype not in FLOATS:
+                raise InvalidInputError(f"{where} is {dtype}; only {', '.join(FLOATS)} load")
+            if self.shapes[name] != expected:
+                raise InvalidInputError(f"{where} has shape {self.shapes[name]}; config.json implies {expected}")
+
+
+class HeadCheckpoint:
+    """Every tensor of a `HeadSpec`: the head's own, and those that it borrows from its target."""
+
+    def __init__(self, source: Source, spec: HeadSpec) -> None:
+        self._own, self._spec = HeadTensors(source), spec
+        # This may be another node's copy of the folder that the spec was read from.
+        self._own.check_names(spec)
+        self._own.check_shapes(spec, can_borrow=True)
+
+    def read(self, name: str, *part: slice) -> Tensor:
+        spec = self._spec
+        if name in self._own.shapes:
+            return self._own.read(name, *part)
+        if name in _UNUSED_NORMS:
+            return torch.ones(spec.hidden_size)
+        if self._target is None:
+            return DummyCheckpoint(spec).read(name, *part)
+        # A tied target stores no output head, and one that it does store counts, as it does for the target itself.
+        stored = name if name in self._target.shapes else EMBEDDING
+        if name == OUTPUT and spec.draft_token_ids is not None:
+            return self._target.read(stored)[list(spec.draft_token_ids)][part].contiguous()
+        return self._target.read(stored, *part)
+
+    @cached_property
+    def _target(self) -> Checkpoint | None:
+        return Checkpoint(self._spec.lender) if self._spec.lender else None
+
+
+class _Pickle:
+    """The EAGLE authors' format, read so that no code in it can run."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            self.shapes = {str(name): tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        except Exception as error:  # unpickling raises many kinds
+            raise InvalidInputError(f"weights file {path} is damaged, or holds more than tensors") from error
+
+    def dtype(self, name: str) -> str:
+        dtype = self._tensors[name].dtype
+        return _PICKLE_FLOATS.get(dtype, str(dtype))
+
+    def read(self, name: str, *part: slice) -> Tensor:
+        tensor = self._tensors[name].detach()[part].contiguous()
+        return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
+def _decoder_name(stored: str) -> str:
+    """`midlayer` is EAGLE-3's layer; `transformer` and `fusion_fc` are from speculators' EAGLE-1."""
+    name = re.sub(r"^(midlayer|transformer)\.", "layers.0.", stored.removeprefix("model."))
+    name = re.sub(r"^fusion_fc\.", "fc.", name)
+    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name

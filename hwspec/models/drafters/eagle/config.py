@@ -1,0 +1,139 @@
+"""An EAGLE head's `config.json`, wherever its publisher puts each field."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.drafters.eagle.spec import HEAD_METHODS
+from hwspec.models.spec import ARCHITECTURES, ModelSpec, parse_spec
+from hwspec.options import is_integer, refusal
+from hwspec.source import read_json
+
+_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# The authors keep the family's name. SGLang puts Eagle or Eagle3 after it, and vLLM before it.
+_ARCHITECTURE = re.compile(rf"(Eagle3?)?({'|'.join(ARCHITECTURES)})(Eagle3?)?")
+
+
+class HeadConfig:
+    """Each field is checked when it is read, and `None` counts as absent."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists() and (path.parent / "training" / "run.json").exists():
+            raise InvalidInputError(
+                f"{path.parent} has no head yet, since its training is unfinished; "
+                "run the same `hwspec train-head` command again to go on"
+            )
+        self._path, self._raw = path, read_json(path)
+
+    @property
+    def marks_a_head(self) -> bool:
+        marks = ("draft_vocab_size", "speculators_model_type", "eagle_config")
+        return any(self._raw.get(key) for key in marks) or "eagle" in self._architectures.lower()
+
+    @property
+    def has_one_layer(self) -> bool:
+        return self._raw.get("num_hidden_layers") == 1
+
+    def implied_method(self) -> str:
+        """For a head whose tensors are not to be read."""
+        named = "eagle3" in self._architectures.lower() or self._raw.get("speculators_model_type") == "eagle3"
+        return "eagle3" if named or self.size("draft_vocab_size") or self.state_layers() else "eagle"
+
+    def check_supported(self) -> None:
+        """Refuse what changes the arithmetic without showing in any tensor."""
+        if (kind := self._raw.get("speculators_model_type")) not in (None, *HEAD_METHODS):
+            raise self._refusal("speculators_model_type", " or ".join(map(repr, HEAD_METHODS)), kind)
+        if (scale := self._get("logit_scale")) not in (None, 1):
+            raise self._refusal("logit_scale", "1", scale)
+        if self.flag("norm_before_fc") and self.flag("fc_norm"):
+            raise InvalidInputError(f"{self._path}: norm_before_fc and fc_norm exclude each other")
+
+    def layers(self, count: int) -> ModelSpec:
+        """The shape of `count` layers. RoPE is the head's own, so an absent `rope_theta` is 10000."""
+        layer = self._section("transformer_layer_config") or self._raw
+        family = layer.get("model_type") or "llama"
+        if family not in ARCHITECTURES.values() and (named := _ARCHITECTURE.fullmatch(self._architectures)):
+            family = ARCHITECTURES[named[2]]
+        for name in ("hidden_size", "intermediate_size", "num_attention_heads"):
+            if layer.get(name) is None:  # transformers would fill in those of a 7B model
+                raise InvalidInputError(f"{self._path} has no {name}")
+        if any(isinstance(value, dict) for value in self._section("rope_parameters", layer).values()):
+            raise self._refusal("rope_parameters", "the same for all kinds of layer", layer["rope_parameters"])
+        own = {"architectures": None, "model_type": family, "num_hidden_layers": count, "layer_types": None}
+        unused = {"draft_vocab_size": None, "pad_token_id": None, "tie_word_embeddings": False}
+        spec = parse_spec(layer | own | unused, {}, self._path)
+        if (kinds := layer.get("layer_types")) is None:
+            return spec
+        if not isinstance(kinds, list) or len(kinds) < count:
+            raise self._refusal("layer_types", f"a list for {count} layers", kinds)
+        window = None if layer.get("use_sliding_window") is False else self.size("sliding_window")
+        return replace(spec, sliding_windows=tuple(window if k == "sliding_attention" else None for k in kinds[:count]))
+
+    def state_layers(self) -> tuple[int, ...]:
+        """The target layers whose inputs the head reads, if it names them. Engines gather them from low to high."""
+        for fields, name in (
+            (self._raw, _LAYER_IDS),
+            (self._section("eagle_config"), _LAYER_IDS),
+            (self._section("spec_config"), "target_layer_ids"),
+        ):
+            if (ids := fields.get(name)) in (None, []):
+                continue
+            if not (isinstance(ids, list) and all(is_integer(index) and index >= 0 for index in ids)):
+                raise self._refusal(name, "a list of layer numbers", ids)
+            # Nested ids count outputs for some publishers and inputs for others. All begin with the same state,
+            # which is layer 1's output and layer 2's input, so SGLang tells them apart by the first id.
+            are_outputs = fields is not self._raw and min(ids) == 1
+            return tuple(sorted(index + are_outputs for index in ids))
+        return ()
+
+    def kv_sharing_mapping(self) -> tuple[tuple[int, int], ...]:
+        mapping = self._section("kv_sharing_mapping")
+        if not all(re.fullmatch("[0-9]{1,9}", own) and is_integer(other) for own, other in mapping.items()):
+            raise self._refusal("kv_sharing_mapping", "a mapping of the head's layers to the target's", mapping)
+        return tuple((int(own), other) for own, other in mapping.items())
+
+    def target_name(self) -> str | None:
+        name = self._verifier.get("name_or_path") or self._raw.get("target_model_name_or_path")
+        return name if isinstance(name, str) else None
+
+    def target_architectures(self) -> list[str]:
+        names = self._verifier.get("architectures")
+        return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+    def size(self, name: str) -> int | None:
+        value = self._get(name)
+        if value is not None and not (is_integer(value) and value > 0):
+            raise self._refusal(name, "a positive integer", value)
+        return value
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._get(name)
+        if value not in (None, True, False):
+            raise self._refusal(name, "true or false", value)
+        return default if value is None else bool(value)
+
+    @property
+    def _architectures(self) -> str:
+        names = self._raw.get("architectures")
+        return " ".join(map(str, names)) if isinstance(names, list) else ""
+
+    @property
+    def _verifier(self) -> dict[str, Any]:
+        return self._section("verifier", self._section("speculators_config"))
+
+    def _get(self, name: str) -> Any:
+        places = (self._raw, *map(self._section, ("eagle_config", "spec_config", "transformer_layer_config")))
+        return next((fields[name] for fields in places if fields.get(name) is not None), None)
+
+    def _section(self, name: str, within: dict[str, Any] | None = None) -> dict[str, Any]:
+        section = (self._raw if within is None else within).get(name)
+        if not isinstance(section, dict | None):
+            raise self._refusal(name, "a JSON object", section)
+        return section or {}
+
+    def _refusal(self, name: str, expected: str, value: object) -> InvalidInputError:
+        return refusal(f"{self._path}: {name}", expected, value)

@@ -1,0 +1,179 @@
+"""Recognizing an EAGLE head in any published layout, and fitting it to a target."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.drafters.eagle.checkpoint import EMBEDDING, OUTPUT, HeadTensors
+from hwspec.models.drafters.eagle.config import HeadConfig
+from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec, default_state_layers
+from hwspec.models.spec import ARCHITECTURES, MAX_LAYERS, ModelSpec
+from hwspec.source import Source, read_json
+
+
+def read_head_spec(
+    source: Source,
+    method: str | None,
+    target: ModelSpec,
+    lender: Source,
+    *,
+    dummy: bool = False,
+    dummy_target: bool = False,
+) -> HeadSpec | None:
+    """The head in `source`, or None if that holds an ordinary model.
+
+    `method` is what the user said it is, and `lender` is the target's checkpoint. `dummy` and `dummy_target` say
+    whose weights are made up. Where the tensors and the config disagree the tensors count, but with `dummy`, or in a
+    folder without weights, there is only the config.
+    """
+    config = HeadConfig(source.fetch("config.json") / "config.json")
+    claimed = config.marks_a_head or method in HEAD_METHODS
+    # EAGLE-1's config is that of a one-layer Llama, so only its tensors can tell.
+    if not (claimed or config.has_one_layer):
+        return None
+    tensors = None if dummy or not (source.commit or HeadTensors.exists(source)) else HeadTensors(source)
+    if not (claimed if tensors is None else config.marks_a_head or "fc.weight" in tensors.shapes):
+        return None
+
+    config.check_supported()
+    if tensors is None:
+        stated = config.size("num_hidden_layers") or 1
+        count = 1 if stated == target.num_layers else stated  # some configs keep the target's count
+        method = method if method in HEAD_METHODS and not config.marks_a_head else config.implied_method()
+        spec = _from_config(config, count, str(method), target)
+    else:
+        spec = _from_tensors(config, tensors, target)
+        tensors.check_names(spec)
+    mismatch = _shape_mismatch(config, spec, tensors, target) or _family_mismatch(config, lender)
+    if mismatch:
+        made_for = f" ({name!r})" if (name := config.target_name()) else ""
+        raise InvalidInputError(
+            f"the head {source.name!r} was made for another target{made_for} than {lender.name!r}: {mismatch}"
+        )
+    if target.num_layers in spec.state_layers:
+        raise InvalidInputError(
+            f"the head {source.name!r} reads the output of the target's last layer; only layer inputs are supported"
+        )
+    if tensors is not None:
+        spec = replace(spec, draft_token_ids=_draft_token_ids(source, tensors, spec))
+        tensors.check_shapes(spec, can_borrow=spec.hidden_size == target.hidden_size)
+    return replace(spec, lender=None if dummy_target else lender)
+
+
+def _from_config(config: HeadConfig, num_layers: int, method: str, target: ModelSpec) -> HeadSpec:
+    is_eagle3 = method == "eagle3"
+    state_layers = (config.state_layers() or default_state_layers(target.num_layers)) if is_eagle3 else ()
+    draft_vocab_size = min(config.size("draft_vocab_size") or target.vocab_size, target.vocab_size)
+    # The states come in the target's dtype, whose range they may need, and KV sharing copies between the caches.
+    taken = {name: getattr(target, name) for name in ("vocab_size", "max_positions", "eos_token_ids", "dtype")}
+    return HeadSpec(
+        **vars(config.layers(num_layers)) | taken,
+        method=method,
+        state_layers=state_layers,
+        state_width=target.hidden_size * max(len(state_layers), 1),
+        draft_vocab_size=draft_vocab_size,
+        draft_token_ids=tuple(range(draft_vocab_size)) if draft_vocab_size < target.vocab_size else None,
+        fc_bias=not is_eagle3 and config.flag("bias", default=True),
+        fc_norms=_fc_norms(config.flag("norm_before_fc"), config.flag("fc_norm"), len(state_layers)),
+        norm_before_residual=is_eagle3 and config.flag("norm_before_residual"),
+        norm_output=is_eagle3 and config.flag("norm_output"),
+        kv_sharing_mapping=config.kv_sharing_mapping(),
+        lender=None,
+    )
+
+
+def _from_tensors(config: HeadConfig, tensors: HeadTensors, target: ModelSpec) -> HeadSpec:
+    shapes = tensors.shapes
+
+    def has(*endings: str) -> bool:
+        return any(name.endswith(endings) for name in shapes)
+
+    layers = {name.split(".")[2] for name in shapes if name.startswith("model.layers.")}
+    method = "eagle3" if has("layers.0.hidden_norm.weight") else "eagle"
+    spec = _from_config(config, min(max(len(layers), 1), MAX_LAYERS), method, target)
+    stored_norms = _fc_norms("input_norm.weight" in shapes, "fc_norm.0.weight" in shapes, len(spec.state_layers))
+    return replace(
+        spec,
+        qkv_bias=has("q_proj.bias", "k_proj.bias", "v_proj.bias"),
+        out_bias=has("o_proj.bias"),
+        mlp_bias=has("gate_proj.bias", "up_proj.bias", "down_proj.bias"),
+        head_norms=has("q_norm.weight", "k_norm.weight"),
+        draft_vocab_size=tensors.rows(OUTPUT) or tensors.rows("d2t") or target.vocab_size,
+        fc_bias="fc.bias" in shapes,
+        fc_norms=spec.fc_norms or stored_norms,
+    )
+
+
+def _fc_norms(over_all: bool, over_each: bool, num_states: int) -> tuple[str, ...]:
+    if over_all and num_states:
+        return ("input_norm",)
+    return tuple(f"fc_norm.{index}" for index in range(num_states if over_each else 0))
+
+
+def _shape_mismatch(config: HeadConfig, spec: HeadSpec, tensors: HeadTensors | None, target: ModelSpec) -> str | None:
+    count = len(spec.state_layers)
+    hidden_size = (config.size("target_hidden_size") if count else None) or spec.hidden_size
+    vocab_size = config.size("vocab_size")
+    if tensors is not None:
+        vocab_size = tensors.rows(EMBEDDING) or tensors.rows("t2d") or vocab_size
+        width = tensors.shapes["fc.weight"][-1] if tensors.rows("fc.weight") else 0
+        if count and width == spec.state_width:
+            hidden_size = target.hidden_size
+        elif count and hidden_size == target.hidden_size:
+            return (
+                f"its fc takes {width} values, and the states of the target's layers {list(spec.state_layers)} "
+                f"have {spec.state_width}"
+            )
+    for what, wanted, actual in (
+        ("hidden size", hidden_size, target.hidden_size),
+        ("vocabulary size", vocab_size, target.vocab_size),
+        ("vocabulary size", max(spec.draft_vocab_size, target.vocab_size), target.vocab_size),
+        ("number of layers", config.size("target_num_hidden_layers"), target.num_layers),
+    ):
+        if wanted not in (None, actual):
+            return f"it needs a {what} of {wanted}, and the target's is {actual}"
+    if max(spec.state_layers, default=0) > target.num_layers:
+        return f"it reads the states of layers {list(spec.state_layers)}, and the target has {target.num_layers} layers"
+    return None
+
+
+def _family_mismatch(config: HeadConfig, lender: Source) -> str | None:
+    """Llama 2 and Mistral agree in every size. A name decides nothing, since fine-tunes and copies have their own."""
+    wanted = config.target_architectures()
+    if not wanted or config.target_name() == lender.name:
+        return None
+    raw = read_json(lender.fetch("config.json") / "config.json")
+    actual = (raw.get("architectures") or [raw.get("model_type")])[0]
+    if ARCHITECTURES.get(actual, actual) in map(ARCHITECTURES.get, wanted):
+        return None
+    return f"it needs the architecture {wanted[0]!r}, and the target's is {actual!r}"
+
+
+def _draft_token_ids(source: Source, tensors: HeadTensors, spec: HeadSpec) -> tuple[int, ...] | None:
+    rows, vocab_size = spec.draft_vocab_size, spec.vocab_size
+    if "d2t" in tensors.shapes:
+        offsets = tensors.read("d2t")
+        if offsets.shape != (rows,) or offsets.dtype not in (torch.int32, torch.int64):
+            raise InvalidInputError(
+                f"d2t of the head {source.name!r} must be {rows} integers, one for each row of lm_head, "
+                f"not {offsets.dtype} of shape {tuple(offsets.shape)}"
+            )
+        token_ids = offsets + torch.arange(rows)
+    elif rows == vocab_size:
+        return None
+    elif tensors.shapes.get("t2d") == (vocab_size,):
+        token_ids = tensors.read("t2d").nonzero()[:, 0]
+    else:
+        raise InvalidInputError(
+            f"the head {source.name!r} predicts {rows} of {vocab_size} tokens, but has no tensor d2t to say which"
+        )
+    if len(outside := token_ids[(token_ids < 0) | (token_ids >= vocab_size)]):
+        raise InvalidInputError(
+            f"d2t of the head {source.name!r} gives token {int(outside[0])}, outside the target's {vocab_size} tokens"
+        )
+    if (distinct := len(token_ids.unique())) != rows:
+        raise InvalidInputError(f"the head {source.name!r} maps its {rows} rows of lm_head to {distinct} tokens")
+    return None if token_ids.equal(torch.arange(vocab_size)) else tuple(token_ids.tolist())

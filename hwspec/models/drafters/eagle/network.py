@@ -1,0 +1,64 @@
+"""An EAGLE head: the decoder's layers behind an input that joins each token to a hidden state."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwspec.models.decoder import Decoder, Loader
+from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.ops.window import Window
+
+
+class Head(Decoder):
+    """`forward` takes `Window.states` beside the tokens, and returns the states to pair with the next ones.
+
+    `logits` are over the target's vocabulary, with -inf for the tokens that the head's own leaves out.
+    """
+
+    spec: HeadSpec
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self.spec.method == "eagle3" and not self.spec.norm_output:
+            hidden = self.ops.norm(hidden, self.final_norm)
+        logits = self._project(hidden, self.spec.draft_vocab_size)
+        if self._columns is None:
+            return logits
+        return functional.pad(logits, (0, 1), value=-torch.inf).index_select(1, self._columns)
+
+    def _load(self, load: Loader) -> None:
+        super()._load(load)
+        spec = self.spec
+        self.fc = load.matrix("fc")
+        self.fc_norms = [load.norm(name) for name in spec.fc_norms]
+        if spec.method == "eagle3":
+            self.hidden_norm = load.norm("model.layers.0.hidden_norm")
+        self._columns = None  # [vocab_size] int32: each token's column of the head's logits, or one past the last
+        if spec.draft_token_ids is not None:
+            columns = torch.full((spec.vocab_size,), spec.draft_vocab_size, dtype=torch.int32)
+            columns[list(spec.draft_token_ids)] = torch.arange(spec.draft_vocab_size, dtype=torch.int32)
+            self._columns = columns.to(self.ops.device)
+
+    def _enter(self, embedded: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+        ops, spec = self.ops, self.spec
+        own = range(spec.hidden_size)
+        if spec.method == "eagle":
+            x = ops.linear(ops.concat(embedded, ops.given_states(window, own)), self.fc)
+            return x, x
+        x = ops.given_states(window, own) if window.own_states else ops.linear(self._target_states(window), self.fc)
+        normed = ops.norm(x, self.hidden_norm)
+        joined = ops.concat(ops.norm(embedded, self.layers[0].attention_norm), normed)
+        return joined, normed if spec.norm_before_residual else x
+
+    def _target_states(self, window: Window) -> Tensor:
+        """Normed in as many equal parts as there are norms for them."""
+        ops, width = self.ops, self.spec.state_width
+        if not self.fc_norms:
+            return ops.given_states(window, range(width))
+        size = width // len(self.fc_norms)
+        parts = (ops.given_states(window, range(start, start + size)) for start in range(0, width, size))
+        return ops.concat(*map(ops.norm, parts, self.fc_norms))
+
+    def _leave(self, normed: Tensor, residual: Tensor) -> Tensor:
+        return normed if self.spec.norm_output else residual

@@ -1,0 +1,81 @@
+"""One rank's part of a model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.spec import ModelSpec
+from hwspec.models.weights.checkpoint import Weights
+
+
+def why_indivisible(spec: ModelSpec, size: int) -> str | None:
+    """Why a model cannot be split over `size` ranks, or None if it can."""
+    if spec.num_heads % size:
+        return f"its {spec.num_heads} attention heads do not divide by {size}"
+    if spec.num_kv_heads % size and size % spec.num_kv_heads:
+        return f"its {spec.num_kv_heads} KV heads neither divide by {size} nor can be repeated to {size}"
+    return None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank holds some heads, part of the MLP's width and part of the vocabulary. Norms are whole on every rank.
+
+    KV heads are repeated when there are fewer than ranks. A width that does not divide is padded with zeros, so all
+    ranks have equal shapes.
+    """
+
+    whole: ModelSpec
+    rank: int = 0
+    size: int = 1
+
+    def __post_init__(self) -> None:
+        if reason := why_indivisible(self.whole, self.size):
+            sizes = [size for size in range(1, self.whole.num_heads + 1) if not why_indivisible(self.whole, size)]
+            raise InvalidInputError(
+                f"the model cannot be split over {self.size} ranks: {reason}; sizes that work: {sizes}"
+            )
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """The shapes on this rank."""
+        return self.whole.split(self.size)
+
+    @property
+    def token_ids(self) -> range:
+        """The rows of the embedding and the output head on this rank, padding included."""
+        return range(self.rank * self.spec.vocab_size, (self.rank + 1) * self.spec.vocab_size)
+
+    def read(self, checkpoint: Weights, name: str) -> Tensor:
+        """This rank's part of a tensor, reading no more of the checkpoint than that."""
+        shape, whole = self._shapes[name], self._whole_shapes[name]
+        if self.rank and name.endswith(("o_proj.bias", "down_proj.bias")):
+            return torch.zeros(shape)  # the ranks' outputs are summed, so only one may add the bias
+        if shape == whole:
+            return checkpoint.read(name)
+        index = self.rank
+        if ".k_proj." in name or ".v_proj." in name:
+            index //= max(self.size // self.whole.num_kv_heads, 1)
+        part = checkpoint.read(name, *(_part(index, own, total) for own, total in zip(shape, whole, strict=True)))
+        if part.shape == shape:
+            return part
+        padded = part.new_zeros(shape)
+        padded[tuple(map(slice, part.shape))] = part
+        return padded
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.spec.tensor_shapes()
+
+    @cached_property
+    def _whole_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.whole.tensor_shapes()
+
+
+def _part(index: int, own: int, total: int) -> slice:
+    return slice(None) if own == total else slice(min(index * own, total), min((index + 1) * own, total))

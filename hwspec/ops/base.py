@@ -1,0 +1,220 @@
+"""The operations that a model is written over, in plain torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwspec.ops.group import Group
+from hwspec.ops.noise import gumbel
+from hwspec.ops.window import Window
+
+# Attention gathers keys and values for this many cache entries at a time, or for one sequence if that is longer.
+GATHERED_ENTRIES = 8192
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The parameters of an RMS norm."""
+
+    weight: Tensor  # [width] from `Ops.vector`
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape and options of one attention layer."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int | None = None  # a token sees this many positions, its own included
+    q_norm: Norm | None = None  # over each head, before the rotation
+    k_norm: Norm | None = None
+
+
+class Ops:
+    """Everything a model computes. These defaults run on any torch device; a backend gets fast by overriding them.
+
+    A model only hands one op's result to the next, so a backend may choose the activations' dtype and the layout of
+    matrices and caches. T is the number of tokens in the window. No op reads a value back from the device.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of weights and the KV cache
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Any:
+        """Take a host [outputs, inputs] weight of any float dtype into the form that `linear` and `embed` use."""
+        return self.vector(weight), None if bias is None else self.vector(bias)
+
+    def joined_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> Any:
+        """`matrix` of these weights, one below the other. A backend that repacks weights can skip the joined copy."""
+        return self.matrix(parts[0] if len(parts) == 1 else torch.cat(tuple(parts)), bias)
+
+    def matrix_bytes(self, outputs: int, inputs: int) -> int:
+        """The memory that `matrix` takes for a weight of this shape."""
+        return outputs * inputs * self.dtype.itemsize
+
+    def for_vocabulary(self) -> Ops:
+        """The ops that store the embedding and the output head, which few bits harm most."""
+        return self
+
+    def vector(self, weight: Tensor) -> Tensor:
+        """Take a host norm weight or bias to the device."""
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """One layer's uninitialized KV cache. The first dimension is the block; the rest is private to the ops."""
+        shape = (num_blocks, block_size, 2, heads.num_kv_heads, heads.head_dim)
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
+
+    def move_kv(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
+        """Copy some rows of a cache over others."""
+        rows = cache.flatten(0, 1)
+        rows[destinations] = rows[sources]
+
+    def embed(self, table: Any, window: Window) -> Tensor:
+        """[T, inputs]: the rows of a matrix for the window's tokens."""
+        return functional.embedding(window.token_ids, table[0])
+
+    def embed_part(self, table: Any, window: Window, token_ids: range) -> Tensor:
+        """`embed` for a matrix that has only the rows of `token_ids`. Other tokens get zeros."""
+        rows = window.token_ids - token_ids.start
+        held = rows.clamp(0, len(token_ids) - 1)
+        return self.embed(table, replace(window, token_ids=held)).masked_fill((rows != held)[:, None], 0)
+
+    def given_embeds(self, x: Tensor, window: Window) -> Tensor:
+        """`x`, with the window's `embeds` in the rows that its `embeds_mask` marks."""
+        assert window.embeds is not None
+        assert window.embeds_mask is not None
+        return torch.where(window.embeds_mask[:, None], window.embeds.to(x.dtype), x)
+
+    def given_states(self, window: Window, columns: range) -> Tensor:
+        """[T, len(columns)]: a copy of some columns of the window's `states`."""
+        assert window.states is not None
+        part = window.states[:, columns.start : columns.stop]
+        return part.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        """A copy of one or more activations, side by side."""
+        return torch.cat(parts, dim=1)
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        """The sum of `x` over several ranks. It may overwrite `x`."""
+        return group.all_reduce(x)
+
+    def all_gather(self, x: Tensor, group: Group) -> Tensor:
+        """The `x` of several ranks, joined along the last dimension."""
+        return group.all_gather(x)
+
+    def linear(self, x: Tensor, matrix: Any) -> Tensor:
+        """[T, inputs] to [T, outputs]."""
+        return functional.linear(x, *matrix)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """RMS norm over the last dimension."""
+        return functional.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype) * norm.weight
+
+    def add_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum. It may overwrite both inputs."""
+        residual = x + residual
+        return self.norm(residual, norm), residual
+
+    def activation(self, gate_up: Tensor) -> Tensor:
+        """[T, 2 * width] to [T, width]: SiLU of the first half times the second."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
+        """Rotate queries and keys, write keys and values to the cache, and return the queries.
+
+        `qkv` is [T, (num_heads + 2 * num_kv_heads) * head_dim] and may be overwritten. `rotary` is float32
+        [positions, head_dim], cosines then sines. The result is [T, num_heads * head_dim].
+        """
+        q, k, v = self.split_and_rotate(qkv, rotary[window.positions], heads)
+        cache.flatten(0, 1)[window.cache_rows] = torch.stack((k, v), dim=1).to(cache.dtype)
+        return q.flatten(1)
+
+    def split_and_rotate(self, qkv: Tensor, angles: Tensor, heads: Heads) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [T, its heads, head_dim], given each token's row of the rotary table."""
+        sizes = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+        q, k, v = qkv.unflatten(1, (-1, heads.head_dim)).split(sizes, dim=1)
+        cos, sin = angles[:, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
+            low, high = (x if norm is None else self.norm(x, norm)).chunk(2, dim=-1)
+            return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).to(x.dtype)
+
+        return rotate(q, heads.q_norm), rotate(k, heads.k_norm), v
+
+    def attention(self, q: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
+        """Grouped-query attention over the cache, scaled by head_dim ** -0.5. In and out: [T, num_heads * head_dim]."""
+        entries = torch.arange(window.max_context_len, device=q.device)
+        blocks, offsets = entries // cache.shape[1], entries % cache.shape[1]
+        outputs = []
+        for sequences, tokens, width in _equal_width_runs(window):
+            lens = window.context_lens[sequences, None]
+            kv = cache[window.block_tables[sequences, blocks], offsets]
+            kv.masked_fill_((entries >= lens)[:, :, None, None, None], 0)  # a weight of zero does not cancel NaN
+            k, v = kv.permute(2, 0, 3, 1, 4)
+            tree_mask = None if window.tree_mask is None else window.tree_mask[tokens].unflatten(0, (-1, width))
+            visible = _visible(entries, lens, width, tree_mask, heads.sliding_window)
+            queries = q[tokens].reshape(-1, width, heads.num_heads, heads.head_dim).transpose(1, 2)
+            out = functional.scaled_dot_product_attention(queries, k, v, visible[:, None], enable_gqa=True)
+            outputs.append(out.transpose(1, 2).reshape(-1, q.shape[1]))
+        return torch.cat(outputs)
+
+    def cutoff(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """[N]: the lowest score that top-k and then top-p keep in each row. Scores equal to it are all kept.
+
+        `scores` is float32 [N, V] and may hold -inf. `top_k` is int64 in 1 to V and `top_p` float32 in (0, 1], both
+        [N]. Top-p keeps a score while the larger ones hold less than `top_p` of what top-k kept; 1 keeps everything.
+        """
+        ordered = scores.sort(dim=-1, descending=True).values
+        kth = ordered.gather(1, top_k[:, None] - 1)
+        mass = ordered.masked_fill(ordered < kth, -torch.inf).softmax(dim=-1).cumsum(dim=-1)
+        last = (mass[:, :-1] < top_p[:, None]).sum(dim=-1, keepdim=True)
+        return torch.where(top_p[:, None] < 1, ordered.gather(1, last).maximum(kth), kth)[:, 0]
+
+    def sample(self, scores: Tensor, noisy: Tensor | None, seeds: Tensor, positions: Tensor) -> Tensor:
+        """[N] int64: each row's argmax of float32 `scores` [N, V], plus keyed Gumbel noise where `noisy` [N] is True.
+
+        `noisy` is None when no row is. The lowest id wins a tie. A row that holds NaN or +inf, or only -inf, gives -1.
+        """
+        if noisy is not None:
+            scores = scores + gumbel(seeds, positions, scores.shape[1]) * noisy[:, None]
+        best, tokens = scores.max(dim=-1)
+        return torch.where(best.isfinite(), tokens, -1)
+
+
+def _equal_width_runs(window: Window) -> Iterator[tuple[slice, slice, int]]:
+    """Neighbouring sequences with equally many tokens attend as one batch: yields (sequences, tokens, width)."""
+    most = max(1, GATHERED_ENTRIES // window.max_context_len)
+    sequence = token = 0
+    for width, run in groupby(window.query_lens):
+        end = sequence + len(list(run))
+        while sequence < end:
+            count = min(most, end - sequence)
+            yield slice(sequence, sequence + count), slice(token, token + count * width), width
+            sequence += count
+            token += count * width
+
+
+def _visible(entries: Tensor, lens: Tensor, width: int, tree_mask: Tensor | None, sliding_window: int | None) -> Tensor:
+    """[sequences, width, entries] bool: the cache entries that each token attends to."""
+    own = lens - width + torch.arange(width, device=lens.device)
+    visible = entries <= own[:, :, None]
+    if tree_mask is not None:
+        column = (entries - lens + tree_mask.shape[2])[:, None].expand_as(visible)
+        visible &= (column < 0) | tree_mask.gather(2, column.clamp(0, tree_mask.shape[2] - 1))
+    if sliding_window is not None:
+        seen = visible.cumsum(dim=-1)
+        visible &= seen > seen[:, :, -1:] - sliding_window
+    return visible

@@ -1,0 +1,85 @@
+"""Fitting an EAGLE head to its target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hwspec.config import SpeculationConfig
+from hwspec.errors import InvalidInputError
+from hwspec.models.drafters.eagle.layouts import read_head_spec
+from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec
+from hwspec.models.spec import ModelSpec
+from hwspec.workers.model_worker import ModelWorker
+
+_KV_SHAPE = {
+    "num_kv_heads": "number of KV heads",
+    "head_dim": "head_dim",
+    "rope_frequencies": "RoPE",
+    "rope_scale": "RoPE",
+}
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Where a head's cache entries stand, and where those of a prompt come from."""
+
+    spec: HeadSpec
+    shifted: bool  # whether the pair of token i and state i - 1 is entry i - 1, and not entry i
+    shared_layers: dict[int, int]  # {head layer: the target layer whose KV it takes for the prompt}
+
+    def check_workers(self, head: ModelWorker | None, target: ModelWorker) -> None:
+        """What shows only once both have their device. `head` is None on a rank that does not hold it."""
+        if head and head.max_model_len < target.max_model_len:
+            raise InvalidInputError(
+                "a head follows its target through the whole context; leave its max_model_len unset"
+            )
+        if head and self.shared_layers and _cache_kind(head) != _cache_kind(target):
+            raise InvalidInputError(
+                f"kv_sharing_mapping needs both caches alike, but the head's is {_cache_kind(head)} and the target's "
+                f"{_cache_kind(target)}"
+            )
+
+
+def attach_head(draft: ModelWorker | None, target: ModelWorker, config: SpeculationConfig) -> Alignment | None:
+    """If `draft` holds a head, make it load as one, and make `target` return the states that it reads."""
+    spec = None
+    if draft:
+        dummy, dummy_target = (worker.config.load_format == "dummy" for worker in (draft, target))
+        spec = read_head_spec(
+            draft.source, config.method, target.spec, target.source, dummy=dummy, dummy_target=dummy_target
+        )
+    if draft is None or spec is None:
+        if draft and config.method in HEAD_METHODS:
+            raise InvalidInputError(f"method={config.method!r} needs a head, but {draft.config.model!r} is not one")
+        if config.prefill_token_shift is not None or config.kv_sharing_mapping:
+            raise InvalidInputError("prefill_token_shift and kv_sharing_mapping need an EAGLE head as the draft")
+        return None
+    if config.method not in (None, spec.method):
+        raise InvalidInputError(
+            f"{draft.config.model!r} is a head for method={spec.method!r}, not {config.method!r}; leave method out"
+        )
+    for worker in (target, draft):
+        if not worker.capabilities.hidden_states:
+            raise InvalidInputError(f"{type(worker).__name__} does not support hidden states, which a head needs")
+    shared = dict(spec.kv_sharing_mapping if config.kv_sharing_mapping is None else config.kv_sharing_mapping)
+    if shared:
+        _check_sharing(shared, spec, target.spec, config)
+    draft.spec, target.state_layers = spec, spec.state_layers
+    return Alignment(spec, not shared and config.prefill_token_shift is not False, shared)
+
+
+def _check_sharing(shared: dict[int, int], head: HeadSpec, target: ModelSpec, config: SpeculationConfig) -> None:
+    if config.prefill_token_shift:
+        raise InvalidInputError("a head that shares KV (kv_sharing_mapping) needs prefill_token_shift=False")
+    if sorted(shared) != list(range(head.num_layers)) or max(shared.values()) >= target.num_layers:
+        raise InvalidInputError(
+            f"kv_sharing_mapping must give each layer of the head (0 to {head.num_layers - 1}) a layer of the target "
+            f"(0 to {target.num_layers - 1}), not {shared}"
+        )
+    for name, words in _KV_SHAPE.items():
+        if getattr(head, name) != getattr(target, name):
+            raise InvalidInputError(f"kv_sharing_mapping needs a head with the target's {words}, and this one differs")
+
+
+def _cache_kind(worker: ModelWorker) -> str:
+    return f"{str(worker.dtype).removeprefix('torch.')} on {worker.device} with {type(worker.ops).__name__}"

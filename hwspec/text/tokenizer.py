@@ -1,0 +1,51 @@
+"""Loading a model's tokenizer."""
+
+from __future__ import annotations
+
+import filecmp
+from typing import Any
+
+from hwspec.config import WorkerConfig
+from hwspec.errors import InvalidInputError
+from hwspec.source import Source
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SETTINGS = (
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+
+def find_tokenizer(config: WorkerConfig) -> Any | None:
+    """The transformers tokenizer of `config`, or None if it is skipped or the model has none. No remote code runs."""
+    if config.skip_tokenizer_init:
+        return None
+    from transformers import AutoTokenizer
+
+    name, folder = config.tokenizer or config.model, _source(config).fetch(*_VOCABULARIES, *_SETTINGS)
+    if not any((folder / file).exists() for file in _VOCABULARIES):
+        if config.tokenizer:
+            raise InvalidInputError(f"tokenizer={name!r} has none of {', '.join(_VOCABULARIES)}")
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+        raise InvalidInputError(f"cannot load the tokenizer of {name!r}: {' '.join(str(error).split())}") from error
+
+
+def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
+    """Whether both have the same tokenizer.json, which is far quicker to learn than what their tokens are."""
+    try:
+        files = [_source(config).fetch("tokenizer.json") / "tokenizer.json" for config in (one, other)]
+    except InvalidInputError:  # a tokenizer can do without this file, and loading it will report any other cause
+        return False
+    return all(file.is_file() for file in files) and filecmp.cmp(files[0], files[1], shallow=False)
+
+
+def _source(config: WorkerConfig) -> Source:
+    name = config.tokenizer or config.model
+    return Source(name, config.revision if name == config.model else None, config.download_dir)

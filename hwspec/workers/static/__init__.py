@@ -1,0 +1,1 @@
+"""Buckets, padding and tracing, for a compiler that needs fixed shapes."""

@@ -1,0 +1,66 @@
+"""The decoder's ops with fixed shapes, int32 indices and only operators that Neuron documents."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.group import Group
+from hwspec.ops.window import Window
+from hwspec.workers.static.padding import PaddedWindow
+
+_functional = torch.ops._c10d_functional  # collectives that return their result, and so can be part of a graph
+
+
+class StaticOps(Ops):
+    """Ops over a `PaddedWindow`, which the decoder passes on unread, and a cache with one block per sequence."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, process_group: str | None = None) -> None:
+        super().__init__(device, dtype)
+        self._process_group = process_group
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        return _functional.wait_tensor(_functional.all_reduce(x, "sum", self._process_group))
+
+    def all_gather(self, x: Tensor, group: Group) -> Tensor:
+        stacked = _functional.wait_tensor(_functional.all_gather_into_tensor(x, group.size, self._process_group))
+        return torch.cat(stacked.chunk(group.size), dim=-1)
+
+    def vector(self, weight: Tensor) -> Tensor:
+        # A cast on the device would be compiled for each weight's shape.
+        return weight.to(self.dtype).contiguous().to(self.device, copy=True)
+
+    def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
+        """Block `num_blocks` is extra: the scratch block, which padding reads and writes."""
+        return super().new_cache(num_blocks + 1, block_size, heads)
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        wide = x.float()
+        return (wide * ((wide * wide).mean(dim=-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype) * norm.weight
+
+    def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
+        padded = cast(PaddedWindow, window)
+        q, k, v = self.split_and_rotate(qkv, rotary.index_select(0, padded.positions), heads)
+        # Written to the graph's input itself and not to a view, so that the compiler can update it in place.
+        cache.index_put_((padded.write_blocks, padded.write_offsets), torch.stack((k, v), dim=1))
+        return q.flatten(1)
+
+    def attention(self, q: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
+        padded = cast(PaddedWindow, window)
+        visible = padded.visible[heads.sliding_window]
+        batch, width, context = visible.shape
+        kv = cache[:, :context].index_select(0, padded.read_blocks)
+        k, v = kv.permute(2, 0, 3, 1, 4).unbind()  # each [B, kv heads, C, head_dim]
+        v = v.masked_fill(~visible.any(dim=1)[:, None, :, None], 0)  # a weight of zero does not cancel NaN
+
+        # The heads that share keys become more rows of one product, so that keys are not repeated.
+        grouped = (batch, heads.num_kv_heads, heads.num_heads // heads.num_kv_heads, width, -1)
+        queries = (q * heads.head_dim**-0.5).view(batch, width, *grouped[1:3], -1).permute(0, 2, 3, 1, 4)
+        scores = (queries.flatten(2, 3) @ k.transpose(2, 3)).float().view(grouped)
+        # Not -inf, which would make NaN of padding, since that sees nothing.
+        weights = scores.masked_fill(~visible[:, None, None], torch.finfo(torch.float32).min).softmax(dim=-1)
+        out = (weights.to(v.dtype).flatten(2, 3) @ v).view(grouped)
+        return out.permute(0, 3, 1, 2, 4).reshape(q.shape)
