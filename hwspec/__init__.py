@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hwspec.executor.ray.executor import RayExecutor
     from hwspec.llm import LLM
     from hwspec.sampling.params import SamplingParams
-    from hwspec.spec_decode.proposers.host import HostProposer
+    from hwspec.spec_decode.proposers.public import DraftRequest, HostProposer, Proposer
     from hwspec.spec_decode.worker import SpecDecodeWorker
 
 __version__ = "0.1.0"
@@ -25,10 +25,12 @@ __all__ = [
     "BaseExecutor",
     "CompletionOutput",
     "Delta",
+    "DraftRequest",
     "EngineDeadError",
     "HostProposer",
     "InvalidInputError",
     "LocalExecutor",
+    "Proposer",
     "RayExecutor",
     "RequestOutput",
     "SamplingParams",
@@ -44,10 +46,12 @@ _MODULES = {
     "BaseExecutor": "executor.base",
     "CompletionOutput": "engine.outputs",
     "Delta": "engine.outputs",
+    "DraftRequest": "spec_decode.proposers.public",
     "EngineDeadError": "errors",
-    "HostProposer": "spec_decode.proposers.host",
+    "HostProposer": "spec_decode.proposers.public",
     "InvalidInputError": "errors",
     "LocalExecutor": "executor.local",
+    "Proposer": "spec_decode.proposers.public",
     "RayExecutor": "executor.ray.executor",
     "RequestOutput": "engine.outputs",
     "SamplingParams": "sampling.params",

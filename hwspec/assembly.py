@@ -14,7 +14,7 @@ from hwspec.executor.config import ExecutorConfig
 from hwspec.executor.local import LocalExecutor
 from hwspec.models.weights.shard import Shard
 from hwspec.options import refusal, refuse_unknown
-from hwspec.spec_decode.proposers.host import HostProposer
+from hwspec.spec_decode.proposers.public import HostProposer
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.model_worker import ModelWorker
@@ -58,6 +58,7 @@ def _on_ray(config: WorkerConfig, device: str, speculative: object, options: Exe
         # What the configs alone can show is refused before any actor is placed.
         Shard(target.spec, 0, options.tensor_parallel_size)
         _ = target.max_model_len
+        target.check_model()
         if isinstance(worker, SpecDecodeWorker):
             worker.proposing_ranks(options.tensor_parallel_size)
         return RayExecutor(

@@ -22,7 +22,7 @@ T = TypeVar("T")
 class AsyncLLM(Frontend):
     """`LLM` for asyncio, with the same options. Concurrent calls join one batch, and cancelling one aborts it.
 
-    >>> async with AsyncLLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+    >>> async with AsyncLLM(model) as llm:
     ...     async for delta in llm.stream("Once upon a time"):
     ...         print(delta.text, end="")
 

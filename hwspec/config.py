@@ -75,6 +75,7 @@ class SpeculationConfig(Options):
     """How to speculate: the keys of `speculative_config` that do not build a draft."""
 
     method: str | None = None  # None: inferred from the draft
+    proposer: Any = None  # the user's own: a "package.module:Class" or an object, or a list of them
     num_speculative_tokens: int | str | None = None  # None: "auto", or a fixed length where the rule needs one
     topk: int = 1
     acceptance: str = "coupled"

@@ -18,8 +18,7 @@ from hwspec.sampling.params import SamplingParams
 class LLM(Frontend):
     """A loaded model that generates text, speculatively if it is given a draft. Any thread may call it.
 
-    >>> llm = LLM("HuggingFaceTB/SmolLM2-1.7B-Instruct",
-    ...           speculative_config={"model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
+    >>> llm = LLM("owner/large-model", speculative_config={"model": "owner/small-model"})
     >>> llm.generate("Once upon a time", SamplingParams(max_tokens=64))[0].outputs[0].text
 
     `docs/api.md` lists the options. Bad input raises `InvalidInputError` before anything runs.

@@ -36,26 +36,29 @@ def plain(target):
 def make_llm(target):
     """Builds an LLM from a model (by default `target`), a worker or an executor.
 
-    After the test, each one that is still alive must have all its blocks free and serve one more request.
+    After the test it must have all its blocks free and serve one more request. A test that ends an engine says so with
+    `dies=True`, and then the engine must be dead.
     """
     made = []
 
-    def make(model=target, **options):
+    def make(model=target, *, dies=False, **options):
         if isinstance(model, BaseWorker):
             model = LocalExecutor(model)
         if isinstance(model, BaseExecutor):
-            made.append(LLM.from_executor(model, **options))
+            llm = LLM.from_executor(model, **options)
         else:
-            made.append(LLM(model, **{"device": "cpu"} | options))
-        return made[-1]
+            llm = LLM(model, **{"device": "cpu"} | options)
+        made.append((llm, dies))
+        return llm
 
     yield make
-    for llm in made:
+    for llm, dies in made:
         with llm:
-            try:
-                stats = llm.stats()
-            except EngineDeadError:
+            if dies:
+                with pytest.raises(EngineDeadError):
+                    llm.stats()
                 continue
+            stats = llm.stats()
             assert stats.num_free_blocks == stats.num_total_blocks
             params = SamplingParams(temperature=0, max_tokens=1)
             assert len(llm.generate({"prompt_token_ids": [3]}, params)[0].outputs[0].token_ids) == 1

@@ -149,7 +149,7 @@ def test_nan_ends_one_request_and_its_blocks_harm_nobody(make_llm, tmp_path, bac
 def test_a_worker_that_raises_fails_open_and_later_calls(make_llm, target):
     gate = Gate()
     executor = LocalExecutor(Spy(WorkerConfig(target), lambda window: gate(window) or 1 / (gate.passes - 3)))
-    llm = make_llm(executor)
+    llm = make_llm(executor, dies=True)
     stream = llm.stream("a", greedy())
     next(stream)
     with ThreadPoolExecutor() as threads:
@@ -162,7 +162,7 @@ def test_a_worker_that_raises_fails_open_and_later_calls(make_llm, target):
 
 
 def test_calls_after_shutdown_raise(make_llm):
-    with make_llm() as llm:
+    with make_llm(dies=True) as llm:
         unstarted = llm.stream("a")
     llm.shutdown()
     for call in (lambda: llm.generate("a"), lambda: llm.stream("a"), lambda: next(unstarted), llm.stats):
@@ -228,7 +228,7 @@ def test_shutdown_interrupts_a_step_that_does_not_end(make_llm, target, monkeypa
     executor = LocalExecutor(Spy(WorkerConfig(target), gate))
     executor.interrupt = gate.opened.set
     monkeypatch.setattr("hwspec.engine.loop.PATIENCE_SECONDS", 0.01)
-    llm = make_llm(executor)
+    llm = make_llm(executor, dies=True)
     stream = llm.stream("a", greedy())
     next(stream)
     assert gate.reached.wait(60)

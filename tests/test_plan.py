@@ -8,7 +8,7 @@ from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
 from hwspec.cli import main
 from hwspec.config import GIB
 from hwspec.models.decoder import Decoder
-from hwspec.models.spec import read_spec
+from hwspec.models.families.reading import read_spec
 from hwspec.models.weights.shard import Shard
 from hwspec.plan import make_plan
 from hwspec.workers import Group, Ops

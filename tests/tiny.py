@@ -1,5 +1,7 @@
 """Tiny random checkpoints, made with transformers."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -14,23 +16,41 @@ CHAT_TEMPLATE = (
 )
 
 
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,  # large, so that the output depends on the whole context and a wrong position shows
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "tie_word_embeddings": False,
+}
+
+
 def make_model(family="llama", seed=0, **overrides):
-    """Weights are large, so that the output depends on the whole context and a wrong position or block shows."""
-    settings = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "initializer_range": 0.2,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-        "tie_word_embeddings": False,
-    }
+    return _random_model(AutoConfig.for_model(family, **copy.deepcopy(SIZES | overrides)), seed)
+
+
+def make_model_with_vision(seed=0, **overrides):
+    """A Gemma 3 with its vision tower."""
+    text = copy.deepcopy(SIZES | overrides)
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    outer = {name: text[name] for name in ("tie_word_embeddings", "initializer_range")}
+    config = AutoConfig.for_model(
+        "gemma3", text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4, **outer
+    )
+    return _random_model(config, seed)
+
+
+def _random_model(config, seed):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)).eval()
+    # transformers' default attention would leave out a soft cap.
+    capped = getattr(config, "attn_logit_softcapping", None)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager" if capped else None).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up

@@ -7,6 +7,7 @@ import functools
 import inspect
 import json
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
@@ -36,11 +37,12 @@ class _Assembly:
 
 @dataclass(frozen=True)
 class _Speculation:
-    """`speculative_config`, and shorthands for two of its keys."""
+    """`speculative_config`, and shorthands for some of its keys."""
 
     speculative_config: Mapping[str, Any] | None = None
     speculative_model: str | None = None
     speculative_method: str | None = None
+    speculative_proposer: str | None = None
 
 
 # Each: the heading in --help, the dataclass, and the fields of it that become flags (None for all).
@@ -56,6 +58,7 @@ _SOURCES: tuple[tuple[str, type, Collection[str] | None], ...] = (
 _SHORTHANDS = {
     "speculative_model": "model",
     "speculative_method": "method",
+    "speculative_proposer": "proposer",
     "num_speculative_tokens": "num_speculative_tokens",
 }
 
@@ -72,7 +75,7 @@ class Settings:
         if argument is not None and self.model is not None:
             raise InvalidInputError(f"give the model once, not as both {argument!r} and --model {self.model!r}")
         if not (model := argument or self.model):
-            raise InvalidInputError("name a model: a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
+            raise InvalidInputError("name a model: a Hub name (owner/name) or a folder")
         return model
 
 
@@ -161,6 +164,9 @@ def _settings(options: dict[str, Any]) -> Settings:
             value = options.pop(name)
             if options.setdefault("speculative_config", {}).setdefault(key, value) != value:
                 raise InvalidInputError(f"{_spelling(name)} and {key!r} in --speculative-config disagree; give one")
+    if options.get("speculative_config", {}).get("proposer"):
+        # As under `python -m`, a module in this folder can be named. It goes last, so that it hides no package.
+        sys.path.append(os.getcwd())
     sampling = {name: options.pop(name) for name in SamplingParams.names() if name in options}
     return Settings(model, options, sampling)
 

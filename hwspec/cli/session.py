@@ -49,7 +49,10 @@ def announce(model: str, llm: Frontend) -> None:
     if info.tensor_parallel_size > 1:
         line += f", {info.tensor_parallel_size} ranks"
     if speculation := info.speculation:
-        line += f", drafting with {speculation.draft.config.model if speculation.draft else speculation.method}"
+        sources = list(speculation.proposers)
+        if speculation.method != "host":
+            sources.append(speculation.draft.config.model if speculation.draft else speculation.method)
+        line += f", drafting with {', then '.join(sources)}"
     terminal.note(line)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from hwspec.config import EngineConfig
 from hwspec.engine.drafting.policy import FixedLength
+from hwspec.engine.events import EventQueue
 from hwspec.engine.outputs import Stats
 from hwspec.engine.prompts import PromptReader
 from hwspec.engine.request import Choice, Request
@@ -61,15 +62,14 @@ class Engine:
         self._accepted_per_pos = [0] * (info.speculation.max_depth if info.speculation else 0)
         self._busy_seconds = 0.0
         self._in_flight: deque[_InFlight] = deque()
-        overlap = config.async_scheduling
-        if overlap is None:
-            overlap = executor.prefers_overlap and not (info.speculation and info.speculation.method == "host")
+        self._events = EventQueue(self.info.proposer_traits.listens)
+        overlap = executor.prefers_overlap if config.async_scheduling is None else config.async_scheduling
         self._most_in_flight = 2 if overlap else 1
         self._as_configured = self._scheduler.policy, overlap
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.requests or self._in_flight)
+        return bool(self.requests or self._in_flight or self._events)
 
     def add(self, request: Request) -> None:
         params, prompt = request.params, request.prompt.token_ids
@@ -99,18 +99,16 @@ class Engine:
         for choice in request.choices:
             if self._choices.pop(choice.sequence.id, None):
                 self._scheduler.remove(choice.sequence)
+                self._events.finished(choice.sequence, "abort")
 
     def step(self) -> None:
         """Submit the next step and collect the oldest. With overlap, one stays in flight between calls."""
         started = time.perf_counter()
         if scheduled := self._scheduler.schedule():
-            for admit in scheduled[0].admit:
-                request = self._choices[admit.sequence_id].request
-                request.scheduled_time = request.scheduled_time or started
-                self._num_admitted_tokens += len(admit.token_ids)
-            self.executor.submit(scheduled[0])
-            self._in_flight.append(_InFlight(*scheduled, started))
-        if not scheduled or len(self._in_flight) == self._most_in_flight:
+            self._submit(*scheduled, started)
+        if not self._in_flight:
+            self._deliver_events()
+        elif not scheduled or len(self._in_flight) == self._most_in_flight:
             self._collect()
 
     def check_health(self) -> None:
@@ -119,6 +117,7 @@ class Engine:
     def stats(self) -> Stats:
         while self._scheduler.leaving:  # so that a request which has ended holds no block
             self._collect()
+        self._deliver_events()
         return self.snapshot()
 
     def snapshot(self) -> Stats:
@@ -145,8 +144,25 @@ class Engine:
         while self._in_flight:
             self._collect()
         policy, configured = self._as_configured
-        self._scheduler.policy = policy if depth is None else FixedLength(depth)
+        self._scheduler.policy = policy if depth is None else FixedLength(depth, self.info.proposer_traits)
         self._most_in_flight = 2 if (configured if overlap is None else overlap) else 1
+
+    def _submit(self, step: Step, sequences: list[Sequence], started: float) -> None:
+        for admit in step.admit:
+            choice = self._choices[admit.sequence_id]
+            choice.request.scheduled_time = choice.request.scheduled_time or started
+            self._num_admitted_tokens += len(admit.token_ids)
+            self._events.admitted(choice.sequence)
+        if self._events:
+            step = replace(step, events=self._events.take())
+        self.executor.submit(step)
+        self._in_flight.append(_InFlight(step, sequences, started))
+
+    def _deliver_events(self) -> None:
+        """Send waiting events in a step of their own. Results come back in order, so none may be in flight."""
+        if self._events and not self._in_flight:
+            self.executor.submit(Step(events=self._events.take()))
+            self.executor.collect()
 
     def _collect(self) -> None:
         flight, result = self._in_flight.popleft(), self.executor.collect()
@@ -165,6 +181,7 @@ class Engine:
         num_accepted = max(len(result.token_ids) - 1, 0)
         self._count_draft(request, result.num_drafted, num_accepted)
         delta = choice.extend(result)
+        self._events.kept(sequence, delta.token_ids)
         request.num_kept_tokens += min(num_accepted, len(delta.token_ids))
         self._scheduler.advance(sequence, num_accepted, result.num_draft_computed)
         if not result.token_ids:
@@ -173,10 +190,12 @@ class Engine:
         if choice.finish_reason:
             del self._choices[sequence.id]
             self._scheduler.remove(sequence, distrust=choice.finish_reason == "error")
+            self._events.finished(sequence, choice.finish_reason)
             request.num_unfinished -= 1
         if request.streams:
             request.notify(delta)
         if not request.num_unfinished:
+            self._deliver_events()  # so that a caller who gets the output finds its proposer up to date
             self.requests.remove(request)
             request.notify(request.output())
 

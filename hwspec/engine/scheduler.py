@@ -26,9 +26,7 @@ class Scheduler:
         self.pool, self.host_pool = BlockPool(num_blocks), BlockPool(num_host_blocks)
         self.num_preemptions = self.num_prefix_hit_tokens = 0
         self._info, self._block_size, self._prefix_caching = info, info.block_size, prefix_caching
-        self._has_head = bool(info.speculation and info.speculation.has_head)
-        # A shifted head's last entry in a block depends on the token after the block.
-        self._lookahead = int(bool(info.speculation and info.speculation.prefill_token_shift))
+        self._follows_target, self._lookahead = info.proposer_traits.follows_target, info.proposer_traits.lookahead
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(info.max_num_seqs)))
@@ -83,18 +81,20 @@ class Scheduler:
         """Record a collected step. Only now, and only for tokens that were kept, do blocks enter the prefix cache."""
         num_computed = sequence.num_computed + sequence.in_flight.popleft().num_tokens + num_accepted
         sequence.len_bound = len(sequence) + sum(map(self._most_new_tokens, sequence.in_flight))
-        size = self._block_size
+        # A stop may have cut the accepted tokens short.
         num_computed = min(num_computed, len(sequence))
         num_draft_computed = min(num_draft_computed, num_computed)
         if self._prefix_caching:
-            for index in range(
-                sequence.num_computed // size, min(num_computed, len(sequence) - self._lookahead) // size
-            ):
-                self.pool.remember(sequence.blocks[index], self._hash(sequence, index))
-            self.pool.has_draft_kv.update(
-                sequence.blocks[sequence.num_draft_computed // size : num_draft_computed // size]
-            )
+            self._share_full_blocks(sequence, num_computed, num_draft_computed)
         sequence.num_computed, sequence.num_draft_computed = num_computed, num_draft_computed
+
+    def _share_full_blocks(self, sequence: Sequence, num_computed: int, num_draft_computed: int) -> None:
+        """Put the blocks that fill up as the sequence advances to these counts into the prefix cache."""
+        size = self._block_size
+        num_final = min(num_computed, len(sequence) - self._lookahead)
+        for index in range(sequence.num_computed // size, num_final // size):
+            self.pool.remember(sequence.blocks[index], self._hash(sequence, index))
+        self.pool.has_draft_kv.update(sequence.blocks[sequence.num_draft_computed // size : num_draft_computed // size])
 
     def _make_room(self) -> list[tuple[int, int]] | None:
         """Give each running sequence blocks for its known tokens, preempting the newest as needed."""
@@ -108,7 +108,7 @@ class Scheduler:
         return swap_out
 
     def _reclaim(self) -> bool:
-        """Free the blocks that were reserved for drafts and not reached, and say whether there were any."""
+        """Free the blocks that were reserved for drafts and not used, and say whether there were any."""
         num_free = self.pool.num_free
         for sequence in self._running:
             needed = self._blocks_for(len(sequence))
@@ -180,11 +180,10 @@ class Scheduler:
         if cached:
             sequence.num_computed = len(cached) * size
             sequence.num_draft_computed = len(list(takewhile(self.pool.has_draft_kv.__contains__, cached))) * size
-        if self._has_head:  # it needs the state of the last token that has KV, so the target computes that one again
-            sequence.num_draft_computed, sequence.num_computed = (
-                sequence.num_computed,
-                max(sequence.num_computed - 1, 0),
-            )
+        if self._follows_target:
+            # The proposer needs the hidden state of the last token that has KV, so the target computes it again.
+            sequence.num_draft_computed = sequence.num_computed
+            sequence.num_computed = max(sequence.num_computed - 1, 0)
         if cached:
             self.num_prefix_hit_tokens += sequence.num_computed
         return True
@@ -216,10 +215,11 @@ class Scheduler:
             # A draft takes only the blocks that are free: it is never worth a preemption.
             room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - sequence.len_bound
             nodes = min(plan.depths.get(sequence, 0), room // plan.topk) * plan.topk
-            lookup = min(plan.lookups.get(sequence, 0), room)
-            self._reserve(sequence, sequence.len_bound + max(nodes, lookup))
-            work[sequence] = self._launch(sequence, 1, plan, nodes, lookup)
-            budget -= max(nodes, lookup)
+            free = tuple(min(length, room) for length in plan.free.get(sequence, ()))
+            widest = max((nodes, *free))
+            self._reserve(sequence, sequence.len_bound + widest)
+            work[sequence] = self._launch(sequence, 1, plan, nodes, free if any(free) else ())
+            budget -= widest
         for sequence in prefilling:
             if count := min(sequence.num_uncomputed, budget):
                 plan.add_prefill(sequence, count)
@@ -227,7 +227,9 @@ class Scheduler:
                 budget -= count
         return work
 
-    def _launch(self, sequence: Sequence, num_tokens: int, plan: DraftPlan, nodes: int = 0, lookup: int = 0) -> Work:
+    def _launch(
+        self, sequence: Sequence, num_tokens: int, plan: DraftPlan, nodes: int = 0, free: tuple[int, ...] = ()
+    ) -> Work:
         assert sequence.slot is not None
         work = Work(
             slot=sequence.slot,
@@ -238,11 +240,11 @@ class Scheduler:
             first_new_block=sequence.num_sent_blocks,
             num_draft_inputs=plan.inputs.get(sequence, 0),
             max_draft=nodes,
-            max_lookup=lookup,
-            stop_below=plan.stop_below,
+            max_free=free,
+            min_confidence=plan.min_confidence,
             prompt_logprobs=sequence.needs_prompt_logprobs,
-            # A head cannot catch up later, and a block that is cached may serve a request that drafts.
-            head_follows=self._has_head and (sequence.params.speculative or self._prefix_caching),
+            # Such a proposer cannot catch up later, and a cached block may come to serve a request that drafts.
+            draft_follows=self._follows_target and (sequence.params.speculative or self._prefix_caching),
         )
         sequence.num_sent_blocks = len(sequence.blocks)
         sequence.in_flight.append(work)
@@ -251,7 +253,7 @@ class Scheduler:
 
     def _most_new_tokens(self, work: Work) -> int:
         topk = self._info.speculation.topk if self._info.speculation else 1
-        return work.samples + max(work.max_draft // topk, work.max_lookup)
+        return work.samples + max(work.max_draft // topk, work.max_free_draft)
 
     def _reserve(self, sequence: Sequence, num_tokens: int) -> bool:
         missing = self._blocks_for(num_tokens) - len(sequence.blocks)

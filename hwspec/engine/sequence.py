@@ -11,27 +11,6 @@ from hwspec.sampling.params import SamplingParams
 from hwspec.workers.messages import PromptEmbeds, Work
 
 
-@dataclass
-class Tally:
-    """Recent acceptance: of the draft tokens whose predecessors were accepted, how many were too."""
-
-    accepted: float = 0.0
-    tried: float = 0.0
-
-    def add(self, accepted: int, depth: int, memory: float) -> None:
-        self.fade(memory)
-        self.accepted += accepted
-        self.tried += min(accepted + 1, depth)
-
-    def fade(self, memory: float) -> None:
-        self.accepted *= memory
-        self.tried *= memory
-
-    def chance(self, guess: float, weight: float) -> float:
-        """The estimate, with a `guess` that counts as `weight` tokens."""
-        return (self.accepted + guess * weight) / (self.tried + weight)
-
-
 @dataclass(eq=False)
 class Sequence:
     """Tokens so far, and where their KV is, as of the last collected step. Steps in flight give only upper bounds."""
@@ -53,8 +32,6 @@ class Sequence:
     num_draft_computed: int = 0
     len_bound: int = field(init=False)  # the most tokens that it has after the steps in flight
     in_flight: deque[Work] = field(default_factory=deque)
-    drafts: Tally = field(default_factory=Tally)
-    lookups: Tally = field(default_factory=Tally)
     _hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -73,10 +50,12 @@ class Sequence:
         """After the steps in flight, at most this many known tokens have no draft KV."""
         lag = len(self.token_ids) - self.num_draft_computed
         for work in self.in_flight:
-            if work.max_lookup:  # a match leaves the draft model where it was
-                lag += 1 + work.max_lookup
-            else:  # a draft that is fully accepted leaves its last token and the target's own
-                lag = 2 if work.max_draft else max(lag - work.num_draft_inputs, 0) + work.samples
+            if work.max_free_draft:  # If a free source gives the draft, the draft model stays where it was.
+                lag += 1 + work.max_free_draft
+            elif work.max_draft:  # If all are accepted, it lacks its own last token and the bonus token.
+                lag = 2
+            else:
+                lag = max(lag - work.num_draft_inputs, 0) + work.samples
         return lag
 
     def block_hash(self, index: int, block_size: int, lookahead: int) -> bytes:

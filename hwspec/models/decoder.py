@@ -1,70 +1,20 @@
-"""The one decoder: Llama, and the families that differ from it by biases, head norms or a sliding window."""
+"""The one decoder, which runs every family."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from hwspec.models import roles
+from hwspec.models.loader import Layer, Loader, ReadTensor
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.shard import Shard
-from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.base import Norm, Ops
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
-
-ReadTensor = Callable[[str], Tensor]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One layer's weights. Matrices are whatever `Ops.matrix` returned."""
-
-    attention_norm: Norm
-    qkv: Any
-    heads: Heads
-    out: Any
-    mlp_norm: Norm
-    gate_up: Any
-    down: Any
-
-
-@dataclass(frozen=True)
-class Loader:
-    """Takes tensors into the form that `ops` computes with, one matrix at a time to keep memory low."""
-
-    spec: ModelSpec  # this rank's
-    ops: Ops
-    read: ReadTensor
-
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.spec.tensor_shapes()
-
-    def matrix(self, *names: str) -> Any:
-        biases = [self.read(f"{name}.bias") for name in names if f"{name}.bias" in self._shapes]
-        weights = [self.read(f"{name}.weight") for name in names]
-        return self.ops.joined_matrix(weights, torch.cat(biases) if biases else None)
-
-    def norm(self, name: str) -> Norm:
-        return Norm(self.ops.vector(self.read(f"{name}.weight")), self.spec.norm_eps)
-
-    def layer(self, index: int) -> Layer:
-        spec, prefix = self.spec, f"model.layers.{index}"
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        head_norms = [self.norm(f"{attention}.{name}_norm") for name in "qk" if spec.head_norms]
-        return Layer(
-            attention_norm=self.norm(f"{prefix}.input_layernorm"),
-            qkv=self.matrix(f"{attention}.q_proj", f"{attention}.k_proj", f"{attention}.v_proj"),
-            heads=Heads(spec.num_heads, spec.num_kv_heads, spec.head_dim, spec.sliding_windows[index], *head_norms),
-            out=self.matrix(f"{attention}.o_proj"),
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=self.matrix(f"{mlp}.gate_proj", f"{mlp}.up_proj"),
-            down=self.matrix(f"{mlp}.down_proj"),
-        )
 
 
 class Decoder:
@@ -83,8 +33,14 @@ class Decoder:
         self.spec, self.ops, self.group, self.state_layers = spec, ops, group or Group(), tuple(state_layers)
         shard = Shard(spec, self.group.rank, self.group.size)
         self._token_ids = shard.token_ids
-        self.rotary = spec.rotary_table(max_positions).to(ops.device)
-        self._load(Loader(shard.spec, ops, read))
+        # Models are trained with the rounded factor: in bfloat16 the root of 3584 is 59.75, and not 59.87.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=ops.dtype, device="cpu").item()
+        self._load(Loader(shard.spec, ops, read), max_positions)
+
+    @property
+    def rotary(self) -> Tensor:
+        """The rotary table of all layers, in a model without the `layer_rope` feature."""
+        return self.layers[0].rotary
 
     def new_caches(self, num_blocks: int, block_size: int) -> list[Tensor]:
         """An uninitialized KV cache for each layer."""
@@ -93,51 +49,85 @@ class Decoder:
     def forward(self, window: Window, caches: Sequence[Tensor]) -> Tensor:
         """Write the window's keys and values, and return each token's state after the final norm, followed by the
         input of each of `state_layers`: [T, hidden_size * (1 + len(state_layers))]."""
-        ops, inputs = self.ops, {}
+        ops, layer_inputs = self.ops, {}
+        # `x` is what the next branch reads. One op adds a branch's output to `residual` and norms it for the next.
         x, residual = self._enter(self._embed(window), window)
         next_norms = [layer.attention_norm for layer in self.layers[1:]] + [self.final_norm]
         for index, (layer, cache, next_norm) in enumerate(zip(self.layers, caches, next_norms, strict=True)):
             if index in self.state_layers:
-                inputs[index] = ops.concat(residual)  # a copy, since the next sum may overwrite it
-            q = ops.rotate_and_cache(ops.linear(x, layer.qkv), self.rotary, layer.heads, cache, window)
+                layer_inputs[index] = ops.concat(residual)  # a copy, since the next sum may overwrite it
+            q = self._write_kv(x, layer, cache, window)
             if window.kv_only and index == len(self.layers) - 1:
                 return q
             x = ops.linear(ops.attention(q, layer.heads, cache, window), layer.out)
-            x, residual = ops.add_norm(self._sum_ranks(x), residual, layer.mlp_norm)
-            x = ops.linear(ops.activation(ops.linear(x, layer.gate_up)), layer.down)
-            x, residual = ops.add_norm(self._sum_ranks(x), residual, next_norm)
+            x, residual = self._add(self._finish(x, layer.attention_output_norm, layer), residual, layer.mlp_norm)
+            x = self._feed_forward(x, layer)
+            x, residual = self._add(self._finish(x, layer.mlp_output_norm, layer), residual, next_norm)
         x = self._leave(x, residual)
-        return ops.concat(x, *(inputs[index] for index in self.state_layers)) if inputs else x
+        return ops.concat(x, *(layer_inputs[index] for index in self.state_layers)) if layer_inputs else x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, hidden_size] to [N, vocab_size]."""
         return self._project(hidden, self.spec.vocab_size)
 
-    def _load(self, load: Loader) -> None:
+    def _load(self, load: Loader, max_positions: int) -> None:
         vocabulary = replace(load, ops=self.ops.for_vocabulary())
-        self.embedding = vocabulary.matrix("model.embed_tokens")
-        self.head = self.embedding if self.spec.tied_embeddings else vocabulary.matrix("lm_head")
-        self.layers = [load.layer(index) for index in range(self.spec.num_layers)]
-        self.final_norm = load.norm("model.norm")
+        self.embedding = vocabulary.matrix(roles.EMBEDDING)
+        self.head = self.embedding if self.spec.tied_embeddings else vocabulary.matrix(roles.LM_HEAD)
+        self.layers = load.layers(max_positions)
+        self.final_norm = load.norm(roles.FINAL_NORM)
 
     def _embed(self, window: Window) -> Tensor:
         if self.group.size == 1:
             x = self.ops.embed(self.embedding, window)
         else:
             x = self._sum_ranks(self.ops.embed_part(self.embedding, window, self._token_ids))
-        return x if window.embeds is None else self.ops.given_embeds(x, window)
+        x = self._scaled(x, self._embedding_scale)
+        if window.embeds is not None:
+            x = self.ops.given_embeds(x, window)
+        return self._scaled(x, self.spec.input_scale)
 
     def _enter(self, embedded: Tensor, window: Window) -> tuple[Tensor, Tensor]:
         """What the first layer's attention reads, and its residual."""
-        return self.ops.norm(embedded, self.layers[0].attention_norm), embedded
+        return self._normed(embedded, self.layers[0].attention_norm), embedded
+
+    def _write_kv(self, x: Tensor, layer: Layer, cache: Tensor, window: Window) -> Tensor:
+        """Cache the keys and values of `x`, and return its queries."""
+        qkv = self.ops.linear(x, layer.qkv)
+        if layer.full_width_norms:
+            qkv = self.ops.full_width_norm(qkv, layer.heads, *layer.full_width_norms, self.group)
+        return self.ops.rotate_and_cache(qkv, layer.rotary, layer.heads, cache, window)
+
+    def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        activate = self.ops.gelu_activation if layer.activation == "gelu" else self.ops.activation
+        return self.ops.linear(activate(self.ops.linear(x, layer.gate_up)), layer.down)
+
+    def _finish(self, output: Tensor, norm: Norm | None, layer: Layer) -> Tensor:
+        """What a branch adds to the residual, given this rank's part of its output."""
+        return self._scaled(self._normed(self._sum_ranks(output), norm), layer.scale)
+
+    def _add(self, x: Tensor, residual: Tensor, next_norm: Norm | None) -> tuple[Tensor, Tensor]:
+        """What the next branch reads, and the new residual."""
+        if next_norm is not None:
+            return self.ops.add_norm(x, residual, next_norm)
+        residual = self.ops.add(x, residual)
+        return residual, residual
 
     def _leave(self, normed: Tensor, residual: Tensor) -> Tensor:
         """The state to return, given the last layer's output after the final norm and before it."""
         return normed
 
     def _project(self, hidden: Tensor, width: int) -> Tensor:
-        logits = self.ops.linear(hidden, self.head)
+        logits = self._scaled(self.ops.linear(hidden, self.head), self.spec.logit_scale)
+        if self.spec.logit_softcap is not None:
+            logits = self.ops.softcap(logits, self.spec.logit_softcap)
         return logits if self.group.size == 1 else self.ops.all_gather(logits, self.group)[:, :width]
+
+    def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return x if norm is None else self.ops.norm(x, norm)
+
+    def _scaled(self, x: Tensor, factor: float) -> Tensor:
+        return x if factor == 1 else self.ops.multiply(x, factor)
 
     def _sum_ranks(self, x: Tensor) -> Tensor:
         return x if self.group.size == 1 else self.ops.all_reduce(x, self.group)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hwspec.ops.features import FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.noise import gumbel
 from hwspec.ops.window import Window
@@ -37,6 +38,13 @@ class Heads:
     sliding_window: int | None = None  # a token sees this many positions, its own included
     q_norm: Norm | None = None  # over each head, before the rotation
     k_norm: Norm | None = None
+    _: KW_ONLY
+    scale: float | None = None  # of the scores, with the `scale` feature; None for head_dim ** -0.5
+    softcap: float | None = None  # with the `softcap` feature: a scaled score s becomes softcap * tanh(s / softcap)
+
+    @property
+    def score_scale(self) -> float:
+        return self.head_dim**-0.5 if self.scale is None else self.scale
 
 
 class Ops:
@@ -45,6 +53,9 @@ class Ops:
     A model only hands one op's result to the next, so a backend may choose the activations' dtype and the layout of
     matrices and caches. T is the number of tokens in the window. No op reads a value back from the device.
     """
+
+    # The features that this class implements. Overriding a method drops the inherited claims that depend on it.
+    model_features: Collection[str] = tuple(FEATURES)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -63,7 +74,7 @@ class Ops:
         return outputs * inputs * self.dtype.itemsize
 
     def for_vocabulary(self) -> Ops:
-        """The ops that store the embedding and the output head, which few bits harm most."""
+        """The ops that store the embedding and `lm_head`, which lose the most to coarse quantization."""
         return self
 
     def vector(self, weight: Tensor) -> Tensor:
@@ -132,6 +143,35 @@ class Ops:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def gelu_activation(self, gate_up: Tensor) -> Tensor:
+        """`activation`, with the tanh approximation of GELU in place of SiLU."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return functional.gelu(gate, approximate="tanh") * up
+
+    def add(self, x: Tensor, residual: Tensor) -> Tensor:
+        """`x + residual`. It may overwrite both inputs."""
+        return x + residual
+
+    def multiply(self, x: Tensor, factor: float) -> Tensor:
+        """`x * factor`. It may overwrite `x`."""
+        return x * factor
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`. It may overwrite `x`."""
+        return _capped(x, cap)
+
+    def full_width_norm(self, qkv: Tensor, heads: Heads, q_norm: Norm, k_norm: Norm, group: Group) -> Tensor:
+        """`qkv`, with an RMS norm over all queries of all ranks, and another over all keys. It may overwrite `qkv`."""
+        q_width, kv_width = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
+        q, k, v = qkv.split([q_width, kv_width, kv_width], dim=1)
+        q, k = q.float(), k.float()
+        mean_squares = torch.cat([(x * x).mean(dim=1, keepdim=True) for x in (q, k)], dim=1)
+        if group.size > 1:  # Ranks hold equal shares, also where they repeat KV heads, so the means can be averaged.
+            mean_squares = self.all_reduce(mean_squares, group) * (1 / group.size)
+        q = q * (mean_squares[:, :1] + q_norm.eps).rsqrt() * q_norm.weight
+        k = k * (mean_squares[:, 1:] + k_norm.eps).rsqrt() * k_norm.weight
+        return torch.cat((q.to(v.dtype), k.to(v.dtype), v), dim=1)
+
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and return the queries.
 
@@ -155,7 +195,7 @@ class Ops:
         return rotate(q, heads.q_norm), rotate(k, heads.k_norm), v
 
     def attention(self, q: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
-        """Grouped-query attention over the cache, scaled by head_dim ** -0.5. In and out: [T, num_heads * head_dim]."""
+        """Grouped-query attention over the cache, as `heads` describes. In and out: [T, num_heads * head_dim]."""
         entries = torch.arange(window.max_context_len, device=q.device)
         blocks, offsets = entries // cache.shape[1], entries % cache.shape[1]
         outputs = []
@@ -167,7 +207,7 @@ class Ops:
             tree_mask = None if window.tree_mask is None else window.tree_mask[tokens].unflatten(0, (-1, width))
             visible = _visible(entries, lens, width, tree_mask, heads.sliding_window)
             queries = q[tokens].reshape(-1, width, heads.num_heads, heads.head_dim).transpose(1, 2)
-            out = functional.scaled_dot_product_attention(queries, k, v, visible[:, None], enable_gqa=True)
+            out = _attend(queries, k, v, visible[:, None], heads)
             outputs.append(out.transpose(1, 2).reshape(-1, q.shape[1]))
         return torch.cat(outputs)
 
@@ -205,6 +245,23 @@ def _equal_width_runs(window: Window) -> Iterator[tuple[slice, slice, int]]:
             yield slice(sequence, sequence + count), slice(token, token + count * width), width
             sequence += count
             token += count * width
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return ((x.float() * (1 / cap)).tanh() * cap).to(x.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
+    """All are [sequences, attention heads, tokens or entries, head_dim], but for the mask."""
+    if heads.softcap is None:
+        return functional.scaled_dot_product_attention(q, k, v, visible, scale=heads.scale, enable_gqa=True)
+    # torch's fused attention has no cap. One query head at a time keeps the scores as small as the mask.
+    group, outputs = heads.num_heads // heads.num_kv_heads, []
+    for head in range(heads.num_heads):
+        scores = (q[:, head] @ k[:, head // group].mT).float() * heads.score_scale
+        weights = _capped(scores, heads.softcap).masked_fill_(~visible[:, 0], -torch.inf).softmax(dim=-1)
+        outputs.append(weights.to(v.dtype) @ v[:, head // group])
+    return torch.stack(outputs, dim=1)
 
 
 def _visible(entries: Tensor, lens: Tensor, width: int, tree_mask: Tensor | None, sliding_window: int | None) -> Tensor:

@@ -26,7 +26,9 @@ def rejection(sampler: Sampler, scores: Tensor, rows: Rows, candidates: Candidat
     tested = (candidates.valid & sampler.noisy(rows))[:, None]
     token = candidates.tokens[:, None]
     p = scores.softmax(dim=-1)
-    q = torch.zeros_like(p).scatter_(1, token, 1.0) if candidates.probs is None else candidates.probs
+    q = torch.zeros_like(p).scatter_(1, token, 1.0)  # for a token that was not drawn, but certain
+    if candidates.probs is not None and candidates.drawn is not None:
+        q = torch.where(candidates.drawn[:, None], candidates.probs, q)
     left = (p - q).clamp_(min=0)
     nothing_left = left.amax(dim=-1, keepdim=True) == 0  # p equals q but for rounding
     draw = uniform(sampler.seeds(rows, _TEST_STREAM), rows.positions, 1)

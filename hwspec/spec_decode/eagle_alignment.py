@@ -11,13 +11,6 @@ from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec
 from hwspec.models.spec import ModelSpec
 from hwspec.workers.model_worker import ModelWorker
 
-_KV_SHAPE = {
-    "num_kv_heads": "number of KV heads",
-    "head_dim": "head_dim",
-    "rope_frequencies": "RoPE",
-    "rope_scale": "RoPE",
-}
-
 
 @dataclass(frozen=True)
 class Alignment:
@@ -40,8 +33,8 @@ class Alignment:
             )
 
 
-def attach_head(draft: ModelWorker | None, target: ModelWorker, config: SpeculationConfig) -> Alignment | None:
-    """If `draft` holds a head, make it load as one, and make `target` return the states that it reads."""
+def align_head(draft: ModelWorker | None, target: ModelWorker, config: SpeculationConfig) -> Alignment | None:
+    """How the EAGLE head in `draft` fits `target`, or None if `draft` holds no head."""
     spec = None
     if draft:
         dummy, dummy_target = (worker.config.load_format == "dummy" for worker in (draft, target))
@@ -64,7 +57,6 @@ def attach_head(draft: ModelWorker | None, target: ModelWorker, config: Speculat
     shared = dict(spec.kv_sharing_mapping if config.kv_sharing_mapping is None else config.kv_sharing_mapping)
     if shared:
         _check_sharing(shared, spec, target.spec, config)
-    draft.spec, target.state_layers = spec, spec.state_layers
     return Alignment(spec, not shared and config.prefill_token_shift is not False, shared)
 
 
@@ -76,9 +68,15 @@ def _check_sharing(shared: dict[int, int], head: HeadSpec, target: ModelSpec, co
             f"kv_sharing_mapping must give each layer of the head (0 to {head.num_layers - 1}) a layer of the target "
             f"(0 to {target.num_layers - 1}), not {shared}"
         )
-    for name, words in _KV_SHAPE.items():
-        if getattr(head, name) != getattr(target, name):
-            raise InvalidInputError(f"kv_sharing_mapping needs a head with the target's {words}, and this one differs")
+    ours, theirs = head.layers, target.layers
+    alike = {
+        "number of KV heads": head.num_kv_heads == target.num_kv_heads,
+        "head_dim": head.head_dim == target.head_dim,
+        "RoPE": all(ours[own].mixer.rope == theirs[other].mixer.rope for own, other in shared.items()),
+    }
+    for what, is_alike in alike.items():
+        if not is_alike:
+            raise InvalidInputError(f"kv_sharing_mapping needs a head with the target's {what}, and this one differs")
 
 
 def _cache_kind(worker: ModelWorker) -> str:

@@ -10,18 +10,15 @@ from hwspec.errors import InvalidInputError
 from hwspec.ops.group import Group
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.acceptance import ACCEPTANCES
-from hwspec.spec_decode.eagle_alignment import Alignment, attach_head
+from hwspec.spec_decode.eagle_alignment import Alignment, align_head
 from hwspec.spec_decode.pairing import adopt_limits, check_vocabularies, draft_ranks
-from hwspec.spec_decode.proposers.draft_model import DraftModelProposer
-from hwspec.spec_decode.proposers.eagle import EagleProposer
-from hwspec.spec_decode.proposers.host import HostProposer, HostProposerAdapter
-from hwspec.spec_decode.proposers.ngram import LookupFirstProposer, NgramProposer
-from hwspec.spec_decode.proposers.rank_zero import RankZeroProposer
+from hwspec.spec_decode.proposers.building import UserProposer, is_proposer, list_proposers, name_of, start_proposer
+from hwspec.spec_decode.proposers.lineup import Lineup
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import SpeculationInfo, WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.step.drafts import Proposer
+from hwspec.workers.role import Role
 from hwspec.workers.step.runner import StepRunner
 
 
@@ -33,22 +30,21 @@ class SpecDecodeWorker(BaseWorker):
     """
 
     def __init__(
-        self, target: ModelWorker, draft: ModelWorker | HostProposer | None, config: SpeculationConfig
+        self, target: ModelWorker, draft: ModelWorker | UserProposer | None, config: SpeculationConfig
     ) -> None:
         """Use `create`, which checks its arguments."""
         self._target = target
         self._draft = draft if isinstance(draft, ModelWorker) else None
-        self._host_proposer = None if isinstance(draft, ModelWorker) else draft
+        self._proposer_options = list_proposers(config.proposer)
+        if not isinstance(draft, ModelWorker | None):
+            self._proposer_options.append(draft)
+        self._proposers: list[UserProposer] = []  # started on rank 0
         self._config = config
         self._acceptance = ACCEPTANCES[config.acceptance]
         self._is_paired = False
-        self._head: Alignment | None = None  # known once paired
+        self._alignment: Alignment | None = None  # known once paired, if the draft is an EAGLE head
         self._proposing_ranks = 1
         self._runner: StepRunner | None = None
-        if self._draft:
-            self._draft.is_draft = True
-        for worker in self.workers if config.topk > 1 else ():
-            worker.tree_columns = config.topk * (config.length if isinstance(config.length, int) else MAX_MODEL_DEPTH)
 
     @property
     def workers(self) -> list[ModelWorker]:
@@ -56,8 +52,8 @@ class SpecDecodeWorker(BaseWorker):
         return [self._target] if self._draft is None else [self._target, self._draft]
 
     @classmethod
-    def create(cls, target: ModelWorker, draft: ModelWorker | HostProposer | None = None, **options: Any) -> Self:
-        """Pair `target` with a draft worker or a `HostProposer`, or with neither for `method="ngram"`.
+    def create(cls, target: ModelWorker, draft: ModelWorker | UserProposer | None = None, **options: Any) -> Self:
+        """Pair `target` with a draft worker or a proposer object, or with neither if `options` name the source.
 
         `options` are the keys of `speculative_config` that do not build a draft. The workers must not be started yet,
         and a draft worker's block size and batch limits become the target's.
@@ -66,27 +62,27 @@ class SpecDecodeWorker(BaseWorker):
         config = SpeculationConfig(**options)
         if not isinstance(target, ModelWorker):
             raise refusal("the target", "a ModelWorker", target)
-        if isinstance(draft, type) or not isinstance(draft, ModelWorker | HostProposer | None):
+        if not (isinstance(draft, ModelWorker | None) or is_proposer(draft)):
             raise refusal("the draft", "a ModelWorker or an object with a propose(token_ids, k) method", draft)
         if draft is target:
             raise InvalidInputError("the draft and the target must be two workers, since each has its own cache")
         if config.method == "ngram" and draft is not None:
             raise InvalidInputError("method='ngram' takes no draft model")
-        if config.method != "ngram" and draft is None:
+        if config.method != "ngram" and draft is None and not list_proposers(config.proposer):
             raise InvalidInputError(
-                "speculation needs a draft model (model=, or --speculative-model) or method='ngram'"
+                "speculation needs a draft model (model=, or --speculative-model) or method='ngram', or a proposer"
             )
         if config.method not in (None, "ngram") and not isinstance(draft, ModelWorker):
-            raise InvalidInputError(f"method={config.method!r} needs a model; leave method out for a HostProposer")
+            raise InvalidInputError(f"method={config.method!r} needs a model; leave method out for a proposer")
         if config.topk > 1:
-            _check_trees(target, draft)
+            _check_trees(target, draft, config)
         return cls(target, draft, config)
 
     def proposing_ranks(self, size: int) -> int:
         """How many of `size` ranks would run the proposer: all of them, or rank 0 alone."""
         self._pair()
         asked = self._config.draft_tensor_parallel_size
-        if self._head and self._head.shared_layers:
+        if self._alignment and self._alignment.shared_layers:
             if asked not in (None, size):
                 raise InvalidInputError(f"a head that shares KV needs the target's draft_tensor_parallel_size, {size}")
             asked = size
@@ -98,18 +94,20 @@ class SpecDecodeWorker(BaseWorker):
 
     def init_device(self, group: Group | None = None) -> None:
         group = group or Group()
-        self._target.init_device(group)
         self._pair()
+        self._target.init_device(group)
         self._proposing_ranks = self.proposing_ranks(group.size)
         if group.rank >= self._proposing_ranks:
-            self._draft = self._host_proposer = None
+            self._draft = None
         if self._draft:
             self._draft.init_device(group if self._proposing_ranks > 1 else group.alone())
             adopt_limits(self._draft, self._target.describe())
 
     def load_model(self) -> None:
-        if self._head:
-            self._head.check_workers(self._draft, self._target)
+        if self._target.group.rank == 0:
+            self._proposers = [start_proposer(option, self._target.describe()) for option in self._proposer_options]
+        if self._alignment:
+            self._alignment.check_workers(self._draft, self._target)
         elif self._draft and self._target.group.rank == 0:
             check_vocabularies(self._draft.describe(), self._target.describe())
         for worker in reversed(self.workers):  # the draft first, so that its faults show before the long load
@@ -117,7 +115,8 @@ class SpecDecodeWorker(BaseWorker):
 
     def describe(self) -> WorkerInfo:
         self._pair()
-        head, target, config = self._head, self._target.describe(), self._config
+        head, target, config = self._alignment, self._target.describe(), self._config
+        lineup = self._lineup()
         draft = self._draft.describe() if self._draft else None
         speculation = SpeculationInfo(
             method=head.spec.method if head else "draft_model" if draft else config.method or "host",
@@ -126,9 +125,11 @@ class SpecDecodeWorker(BaseWorker):
             acceptance=config.acceptance,
             disable_by_batch_size=config.disable_by_batch_size,
             draft=draft,
-            looks_up=self._looks_up(),
+            looks_up=lineup.looks_up,
             prefill_token_shift=head.shifted if head else None,
             kv_sharing_mapping=head.shared_layers or None if head else None,
+            proposers=tuple(map(name_of, self._proposer_options)),
+            traits=lineup.traits(),
         )
         capabilities = target.capabilities
         if draft:  # the draft's rounding cannot change the output, and it may do without a prompt's embeddings
@@ -161,7 +162,7 @@ class SpecDecodeWorker(BaseWorker):
             draft.config = replace(draft.config, max_model_len=min(draft.max_model_len, length))
         for worker in self.workers:
             worker.initialize_cache(num_gpu_blocks, num_cpu_blocks)
-        self._runner = StepRunner(target, self._make_proposer(), self._acceptance.rule, draft)
+        self._runner = StepRunner(target, self._lineup().source(self._proposing_ranks), self._acceptance.rule, draft)
 
     def submit(self, step: Step) -> None:
         self._ready_runner().submit(step)
@@ -170,42 +171,36 @@ class SpecDecodeWorker(BaseWorker):
         return self._ready_runner().collect()
 
     def shutdown(self) -> None:
-        self._runner = None
+        self._runner, self._proposers = None, []
         for worker in self.workers:
             worker.shutdown()
 
     def _pair(self) -> None:
-        """If the draft is a head, give it its spec and make the target return the states that it reads.
+        """Give both workers their roles.
 
-        That needs the models' files, so it waits for the first method that uses the draft's spec.
+        Those depend on whether the draft is an EAGLE head, which only its files tell. So this waits for the first
+        method that needs them.
         """
-        if not self._is_paired:
-            self._head = attach_head(self._draft, self._target, self._config)
-            self._is_paired = True
+        if self._is_paired:
+            return
+        target, draft, config = self._target, self._draft, self._config
+        self._alignment = align_head(draft, target, config)
+        head = self._alignment.spec if self._alignment else None
+        depth = config.length if isinstance(config.length, int) else MAX_MODEL_DEPTH
+        tree_columns = config.topk * depth if config.topk > 1 else 0
+        state_layers = head.state_layers if head else target.state_layers
+        target.assign_role(Role(state_layers=state_layers, tree_columns=tree_columns))
+        if draft:
+            draft.assign_role(Role(is_draft=True, tree_columns=tree_columns, head=head))
+        self._is_paired = True
 
     def _shares_memory(self) -> bool:
         pool = self._target.memory_pool
         return self._draft is not None and pool is not None and pool == self._draft.memory_pool
 
-    def _looks_up(self) -> bool:
-        on_host = self._target.state_device.type == "cpu"
-        return self._draft is not None and on_host and self._config.length == "auto" and self._config.topk == 1
-
-    def _make_proposer(self) -> Proposer:
-        group = self._target.group
-        if self._proposing_ranks == group.size:
-            return self._local_proposer()
-        inner = self._local_proposer() if group.rank == 0 else None
-        return RankZeroProposer(inner, group, self._config.topk, trims=not self._acceptance.needs_probs)
-
-    def _local_proposer(self) -> Proposer:
-        if self._draft:
-            parts = self._draft, self._acceptance, self._config.topk
-            model = EagleProposer(*parts, self._target, self._head) if self._head else DraftModelProposer(*parts)
-            return LookupFirstProposer(model) if self._looks_up() else model
-        if self._host_proposer is not None:
-            return HostProposerAdapter(self._host_proposer)
-        return NgramProposer(self._config.prompt_lookup)
+    def _lineup(self) -> Lineup:
+        num_proposers = len(self._proposer_options)
+        return Lineup(self._config, self._target, self._draft, self._alignment, num_proposers, self._proposers)
 
     def _ready_runner(self) -> StepRunner:
         if self._runner is None:
@@ -213,9 +208,11 @@ class SpecDecodeWorker(BaseWorker):
         return self._runner
 
 
-def _check_trees(target: ModelWorker, draft: ModelWorker | HostProposer | None) -> None:
+def _check_trees(target: ModelWorker, draft: ModelWorker | UserProposer | None, config: SpeculationConfig) -> None:
     if not isinstance(draft, ModelWorker):
         raise InvalidInputError("topk above 1 needs a draft model; other proposers give one chain")
+    if list_proposers(config.proposer):
+        raise InvalidInputError("a proposer gives chains, so it cannot be stacked before trees; leave topk at 1")
     for worker in (target, draft):
         if not worker.capabilities.trees:
             raise InvalidInputError(f"{type(worker).__name__} does not support trees, so topk must be 1")

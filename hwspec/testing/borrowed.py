@@ -10,6 +10,7 @@ from torch import Tensor
 from hwspec.ops.group import Group
 from hwspec.testing.probe import Probe
 from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.role import Role
 
 
 class Borrowed(ModelWorker):
@@ -26,6 +27,9 @@ class Borrowed(ModelWorker):
     @property
     def memory_pool(self) -> None:
         return None  # the cache exists, so there is nothing left to split
+
+    def assign_role(self, role: Role) -> None:
+        pass
 
     def init_device(self, group: Group | None = None) -> None:
         pass

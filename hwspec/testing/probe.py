@@ -16,7 +16,7 @@ from hwspec.testing.faults import Fault, NotSupported, require
 from hwspec.testing.reference import Reference
 from hwspec.workers.info import logit_rows
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.step.runner import logits_at
+from hwspec.workers.step.model import logits_at
 
 
 @dataclass(frozen=True)

@@ -12,51 +12,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-_TINY = {
-    "vocab_size": 300,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 2048,
-    "initializer_range": 0.2,  # large, so that logits depend on the whole context and one wrong entry shows
-    "tie_word_embeddings": False,
-}
-# Between them, these have every feature of the Llama, Mistral, Qwen2 and Qwen3 families.
-VARIANTS: dict[str, dict[str, Any]] = {
-    "plain": {"model_type": "llama"},
-    "biased": {
-        "model_type": "llama",
-        "attention_bias": True,
-        "mlp_bias": True,
-        "num_key_value_heads": 4,
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "rope_theta": 5e5,
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 64,
-        },
-    },
-    "windowed": {
-        "model_type": "qwen3",
-        "num_attention_heads": 3,
-        "num_key_value_heads": 1,
-        "head_dim": 32,
-        "tie_word_embeddings": True,
-        "use_sliding_window": True,
-        "sliding_window": 11,
-        "max_window_layers": 1,
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "rope_theta": 1e4,
-            "factor": 4.0,
-            "original_max_position_embeddings": 512,
-        },
-    },
-}
+from hwspec.testing.variants import TINY, VARIANTS
+
 _FLOAT32_TOLERANCE = 2e-4  # of the largest logit
 _HALF_TOLERANCE = 4  # times the error of transformers itself in that dtype
 
@@ -66,7 +23,10 @@ class Reference:
 
     def __init__(self, path: str, model: Any) -> None:
         self.path = path
-        self.max_positions: int = model.config.max_position_embeddings
+        self._config = model.config.get_text_config()
+        self.max_positions: int = self._config.max_position_embeddings
+        if getattr(self._config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # transformers' default attention leaves the cap out
         self._model = model.eval()
         self._tolerances: dict[str, float] = {}
 
@@ -82,7 +42,7 @@ class Reference:
         """Write a random checkpoint, the same on every run."""
         from transformers import AutoConfig, AutoModelForCausalLM
 
-        config = AutoConfig.for_model(**copy.deepcopy(_TINY | VARIANTS[variant]))
+        config = AutoConfig.for_model(**copy.deepcopy(TINY | VARIANTS[variant]))
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config)
@@ -137,9 +97,7 @@ class Reference:
 
     def _sample(self) -> list[int]:
         generator = torch.Generator().manual_seed(0)
-        return torch.randint(
-            self._model.config.vocab_size, (min(96, self.max_positions),), generator=generator
-        ).tolist()
+        return torch.randint(self._config.vocab_size, (min(96, self.max_positions),), generator=generator).tolist()
 
 
 @torch.no_grad()

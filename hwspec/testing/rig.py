@@ -19,6 +19,7 @@ from hwspec.testing.heads import HostWorker, make_head, state_layers
 from hwspec.testing.probe import Probe
 from hwspec.testing.reference import Reference
 from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.role import Role
 
 # Small, so that a backend that compiles each shape has few of them, yet several blocks and chunks long.
 _LIMITS = {"max_model_len": 96, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -98,8 +99,8 @@ class Rig:
         if method == "eagle" and not on_host:
             return target
         if (key := ("target", method, on_host)) not in self._for_heads:
-            worker = self._sibling(target.worker.config.model, on_host)
-            worker.state_layers = state_layers(worker.spec.num_layers) if method == "eagle3" else ()
+            role = Role(state_layers=state_layers(target.worker.spec.num_layers) if method == "eagle3" else ())
+            worker = self._sibling(target.worker.config.model, role, on_host)
             self._for_heads[key] = self._start(worker, target.reference, like=target)
         return self._for_heads[key]
 
@@ -107,8 +108,8 @@ class Rig:
         """A shared worker that holds a random EAGLE head. With `on_host`, its twin on the default ops."""
         target = self.target_with("hidden_states")
         if (key := ("head", method, on_host)) not in self._for_heads:
-            worker = self._sibling(str(self._path(method)), on_host)
-            worker.spec, worker.is_draft = make_head(method, target.worker, self._path(method)), True
+            role = Role(is_draft=True, head=make_head(method, target.worker, self._path(method)))
+            worker = self._sibling(str(self._path(method)), role, on_host)
             self._for_heads[key] = self._start(worker, target.reference, like=target)
         return self._for_heads[key]
 
@@ -146,14 +147,15 @@ class Rig:
         self._folder = self._folder or TemporaryDirectory(prefix="hwspec-")
         return Path(self._folder.name, name)
 
-    def _sibling(self, model: str, on_host: bool) -> ModelWorker:
+    def _sibling(self, model: str, role: Role, on_host: bool) -> ModelWorker:
         """A worker with the limits that `target` came to, so that the same windows suit both."""
         limits = {name: getattr(self.target.info, name) for name in (*_LIMITS, "block_size")}
         config = replace(self.config, model=model, **limits)
         if on_host:
-            return HostWorker(replace(config, dtype="float32", quantization=None, swap_space=0, device_options={}))
-        worker = self.backend(config)
-        worker.tree_columns = _TREE_COLUMNS * worker.capabilities.trees  # unlike `target`, so that both ways are seen
+            config = replace(config, dtype="float32", quantization=None, swap_space=0, device_options={})
+        worker = HostWorker(config) if on_host else self.backend(config)
+        # The shared target plans for no trees, so between them the checks see both ways.
+        worker.assign_role(replace(role, tree_columns=_TREE_COLUMNS * worker.capabilities.trees))
         return worker
 
     def _start(

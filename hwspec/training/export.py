@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from hwspec.models.drafters.eagle.exporting import head_config
 from hwspec.training.folder import Folder
 from hwspec.training.model import Weights
 from hwspec.training.target import Target
@@ -36,42 +35,6 @@ def write_head(folder: Folder, weights: Weights, target: Target, token_counts: T
     tensors["d2t"] = token_ids - torch.arange(len(token_ids))
     tensors["t2d"] = torch.zeros(spec.vocab_size, dtype=torch.bool).index_fill_(0, token_ids, True)
     folder.write_tensors(folder.path / "model.safetensors", tensors)
-    folder.write_json(folder.path / "config.json", _config(target, len(gate), len(token_ids)))
-
-
-def _config(target: Target, intermediate_size: int, draft_vocab_size: int) -> dict[str, Any]:
-    spec, dtype = target.spec, str(target.spec.dtype).removeprefix("torch.")
-    completed = target.config
-    # The head has the target's RoPE. transformers 5 reads `rope_parameters`, and earlier readers the other two keys.
-    rope = completed.rope_parameters
-    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
-    config = {
-        "architectures": ["LlamaForCausalLMEagle3"],
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "hidden_size": spec.hidden_size,
-        "intermediate_size": intermediate_size,
-        "num_attention_heads": spec.num_heads,
-        "num_key_value_heads": spec.num_kv_heads,
-        "head_dim": spec.head_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": spec.norm_eps,
-        "max_position_embeddings": completed.max_position_embeddings,
-        "rope_parameters": rope,
-        "rope_theta": rope["rope_theta"],
-        "rope_scaling": None if rope["rope_type"] == "default" else scaling,
-        "vocab_size": spec.vocab_size,
-        "draft_vocab_size": draft_vocab_size,
-        "tie_word_embeddings": False,
-        "bos_token_id": completed.bos_token_id,
-        "eos_token_id": completed.eos_token_id,
-        "dtype": dtype,
-        "torch_dtype": dtype,
-        "target_model_name_or_path": target.name,
-        "target_num_hidden_layers": spec.num_layers,
-    }
-    if target.state_layers != (2, spec.num_layers // 2, spec.num_layers - 3):  # what every reader assumes
-        config["eagle_aux_hidden_state_layer_ids"] = list(target.state_layers)
-    if target.shared_layer is not None:
-        config["kv_sharing_mapping"] = {"0": target.shared_layer}
-    return config
+    sizes = {"intermediate_size": len(gate), "draft_vocab_size": len(token_ids)}
+    config = head_config(spec, target.config, target.name, **sizes, shared_layer=target.shared_layer)
+    folder.write_json(folder.path / "config.json", config)

@@ -40,7 +40,7 @@ class Learner:
                 self.weights, moments = (self._read(file, prefix) for prefix in ("weights.", "optimizer."))
         else:
             self.weights = first_weights(corpus.packs(f"{seed} start"), target.spec, seed, go_on)
-        self.spec = replace(target.spec, intermediate_size=self.weights["down"].shape[1])
+        self.spec = replace(target.head_shape, intermediate_size=self.weights["down"].shape[1])
         self._trained = {name: weight.requires_grad_() for name, weight in self.weights.items() if name not in SCALES}
         self._optimizer = RotatedAdam(self._trained, moments)
         self._packs = self._epochs()

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
+from hwspec.models import roles
+from hwspec.models.drafters.eagle.exporting import with_head_rope
 from hwspec.models.drafters.eagle.spec import default_state_layers
-from hwspec.models.spec import complete_config
+from hwspec.models.families.reading import complete_config
 from hwspec.ops.base import Heads, Norm, Ops
 from hwspec.options import refusal
 from hwspec.source import read_json
 from hwspec.workers.model_worker import ModelWorker
+
+_UNSHARED_FEATURES = ("partial_rotary", "longrope", "layer_rope", "full_width_norm", "no_input_norms")
 
 
 class Target:
@@ -30,6 +34,9 @@ class Target:
         self.config = complete_config(read_json(worker.source.fetch("config.json") / "config.json"))
         if shared_layer is not None and shared_layer >= self.spec.num_layers:
             raise refusal("kv_sharing_layer", f"a layer from 0 to {self.spec.num_layers - 1}", shared_layer)
+        self.head_shape = with_head_rope(self.spec, self.config)
+        if shared_layer is not None:
+            self._check_sharing()
         self.state_layers = default_state_layers(self.spec.num_layers)
         self.recorded_layers = self.state_layers + (() if shared_layer is None else (shared_layer,))
 
@@ -37,19 +44,21 @@ class Target:
     def fingerprint(self) -> str:
         """Tells this model from others and from its own fine-tunes, wherever its files are. Stored runs hold it."""
         digest, last = hashlib.sha256(), self.spec.num_layers - 1
-        for name in ("model.norm", "model.layers.0.self_attn.v_proj", f"model.layers.{last}.mlp.down_proj"):
-            digest.update(self._read(f"{name}.weight").float().numpy().tobytes())
+        for name in (roles.weight(roles.FINAL_NORM), roles.weight(roles.V, 0), roles.weight(roles.DOWN, last)):
+            digest.update(self._read(name).float().numpy().tobytes())
         return digest.hexdigest()
 
     @cached_property
     def embedding(self) -> Tensor:
         """[V, H] in the checkpoint's dtype."""
-        return self._read("model.embed_tokens.weight").to(self.device)
+        return self._read(roles.weight(roles.EMBEDDING)).to(self.device)
 
     @cached_property
     def lm_head(self) -> Tensor:
-        """[V, H] in the checkpoint's dtype."""
-        return self.embedding if self.spec.tied_embeddings else self._read("lm_head.weight").to(self.device)
+        """[V, H] in the checkpoint's dtype, with the target's `logit_scale` in it, since a head has none."""
+        spec = self.spec
+        stored = self.embedding if spec.tied_embeddings else self._read(roles.weight(roles.LM_HEAD)).to(self.device)
+        return stored if spec.logit_scale == 1 else stored * spec.logit_scale
 
     def shared_kv(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The rotated keys and the values that the shared layer makes of its [N, H] inputs at positions 0 to N - 1."""
@@ -58,17 +67,25 @@ class Target:
         qkv = torch.cat([ops.linear(x, matrix) for matrix in projections], dim=1)
         return ops.split_and_rotate(qkv, self.spec.rotary_table(len(inputs)).to(self.device), heads)[1:]
 
+    def _check_sharing(self) -> None:
+        """A head's layer is a plain one, so it cannot make keys like those of a layer that needs these features."""
+        spec = self.spec
+        unshared = [name for name in spec.features if name in _UNSHARED_FEATURES]
+        if unshared or self.head_shape.rope_frequencies != spec.rope_frequencies:
+            raise InvalidInputError(
+                f"kv_sharing_layer does not work with a target that needs {', '.join(unshared) or 'layer_rope'}"
+            )
+
     @cached_property
     def _shared_attention(self) -> tuple[Ops, Norm, list[object], Heads]:
-        spec, ops, prefix = self.spec, Ops(self.device, torch.float32), f"model.layers.{self.shared_layer}"
+        spec, ops, layer = self.spec, Ops(self.device, torch.float32), self.shared_layer
 
-        def norm(name: str) -> Norm:
-            return Norm(ops.vector(self._read(f"{prefix}.{name}.weight")), spec.norm_eps)
+        def norm(role: str) -> Norm:
+            return Norm(ops.vector(self._read(roles.weight(role, layer))), spec.norm_eps)
 
-        names = [f"{prefix}.self_attn.{letter}_proj" for letter in "kv"]
-        projections = [
-            ops.matrix(self._read(f"{name}.weight"), self._read(f"{name}.bias") if spec.qkv_bias else None)
-            for name in names
-        ]
-        heads = Heads(0, spec.num_kv_heads, spec.head_dim, k_norm=norm("self_attn.k_norm") if spec.head_norms else None)
-        return ops, norm("input_layernorm"), projections, heads
+        def matrix(role: str) -> object:
+            bias = self._read(roles.bias(role, layer)) if spec.qkv_bias else None
+            return ops.matrix(self._read(roles.weight(role, layer)), bias)
+
+        heads = Heads(0, spec.num_kv_heads, spec.head_dim, k_norm=norm(roles.K_NORM) if spec.head_norms else None)
+        return ops, norm(roles.ATTENTION_NORM), [matrix(roles.K), matrix(roles.V)], heads

@@ -25,6 +25,7 @@ from hwspec.training.sources import PromptSource
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.messages import Step
 from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.role import Role
 
 MIN_TRIES = 100  # before a source without end is given up
 _NOT_NUMBERS = "the target's logits or states were not numbers; check the checkpoint, or try --dtype float32"
@@ -42,8 +43,12 @@ class Recording(ModelWorker):
     @staticmethod
     def of(worker: ModelWorker, state_layers: tuple[int, ...]) -> Recording:
         """A new worker like this one."""
-        recording = type(type(worker).__name__, (Recording, type(worker)), {})(worker.config)
-        recording.state_layers, recording.buffers, recording._sequence_ids, recording._rows = state_layers, {}, {}, []
+        worker.check_model()
+        # This class's `forward` only copies, so it can run whatever model the backend can.
+        claims = {"model_features": worker.spec.features, "model_families": (worker.spec.model_type,)}
+        recording = type(type(worker).__name__, (Recording, type(worker)), claims)(worker.config)
+        recording.assign_role(Role(state_layers=state_layers))
+        recording.buffers, recording._sequence_ids, recording._rows = {}, {}, []
         return recording
 
     def submit(self, step: Step) -> None:

@@ -32,10 +32,40 @@ class Capabilities:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProposerTraits:
+    """All that the engine knows of a proposer. A new kind of proposer sets these, and needs no code in the engine.
+
+    A proposer is a stack of sources. Its free sources are asked in order, and the first to offer a draft for a
+    sequence gives that step's draft. The main source, which may run a model, drafts for the other sequences.
+    """
+
+    max_depth: int  # the most levels that the main source drafts
+    max_free_depth: int = 0  # the most tokens that a free source proposes
+    num_free_sources: int = 0
+    num_requested_sources: int = 0  # the first so many free sources are the user's, so a fixed length uses them too
+    # The main source has a KV cache that may lag behind the target's. It is fed the known tokens that it lacks.
+    catches_up: bool = False
+    # The main source reads the target's hidden states, which last only for a step. So it writes its KV in every step.
+    follows_target: bool = False
+    max_context: int | None = None  # the most tokens that the main source can read, if it has a limit of its own
+    lookahead: int = 0  # how many tokens after a block the main source's KV in that block depends on
+    stops_early: bool = False  # the main source obeys `Work.min_confidence`
+    listens: bool = False  # some source wants `Step.events`
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether each level of a draft costs a pass. Otherwise one call gives the whole draft."""
+        return self.catches_up or self.follows_target
+
+
+NO_PROPOSER = ProposerTraits(max_depth=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SpeculationInfo:
     """How a `SpecDecodeWorker` speculates."""
 
-    method: str  # "draft_model", "eagle", "eagle3", "ngram", or "host" for a `HostProposer`
+    method: str  # "draft_model", "eagle", "eagle3", "ngram", or "host" for the user's own proposer
     num_speculative_tokens: int | str  # the depth, or "auto"
     topk: int = 1
     acceptance: str
@@ -44,6 +74,8 @@ class SpeculationInfo:
     looks_up: bool = False  # whether a strong n-gram match can take the draft model's place
     prefill_token_shift: bool | None = None  # None unless the draft is an EAGLE head
     kv_sharing_mapping: Mapping[int, int] | None = None
+    proposers: tuple[str, ...] = ()  # the names of the user's own proposers, in the order that they are asked
+    traits: ProposerTraits = NO_PROPOSER
 
     @property
     def has_head(self) -> bool:
@@ -74,6 +106,10 @@ class WorkerInfo:
     capabilities: Capabilities
     speculation: SpeculationInfo | None = None
     hidden_size: int = 0  # the width of a row of `prompt_embeds`
+
+    @property
+    def proposer_traits(self) -> ProposerTraits:
+        return self.speculation.traits if self.speculation else NO_PROPOSER
 
     def fitting_model_len(self, num_blocks: int) -> int:
         """The longest request in a cache of `num_blocks`. Raises if that breaks a `max_model_len` that was set."""

@@ -49,11 +49,44 @@ class Work:
     new_blocks: tuple[int, ...] = ()  # written into the slot's block table
     first_new_block: int = 0  # from this index on
     num_draft_inputs: int = 0  # known tokens for a draft model to compute, at most
-    max_draft: int = 0  # the most tokens to propose; the block table has room for them
-    max_lookup: int = 0  # the same for an n-gram match in the draft model's place
-    stop_below: float = 0.0  # a draft model may end its chain once it is less sure of the whole than this
+    max_draft: int = 0  # the most tokens that the main source may propose; the block table has room for them
+    max_free: tuple[int, ...] = ()  # the same for each free source, or empty if none is to be asked
+    min_confidence: float = (
+        0.0  # a draft model may end its chain once the whole is less likely than this to be accepted
+    )
     prompt_logprobs: bool = False
-    head_follows: bool = False  # whether an EAGLE head writes its KV for the tokens that the target keeps
+    draft_follows: bool = False  # whether a draft that follows the target writes its KV for the tokens that are kept
+
+    @property
+    def max_free_draft(self) -> int:
+        """The most tokens that any free source may propose."""
+        return max(self.max_free, default=0)
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    """A sequence runs for the first time. Unlike `Admit`, this is not sent again after a preemption."""
+
+    sequence_id: int
+    prompt_token_ids: tuple[int, ...]
+    params: SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """Tokens joined a sequence's output. Only the driver knows which, since a stop string can cut an accepted draft."""
+
+    sequence_id: int
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    sequence_id: int
+    reason: str  # a finish reason, or "abort"
+
+
+SequenceEvent = Admitted | Kept | Finished
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +98,7 @@ class Step:
     swap_in: tuple[tuple[int, int], ...] = ()  # (host block, device block)
     admit: tuple[Admit, ...] = ()
     work: tuple[Work, ...] = ()
+    events: tuple[SequenceEvent, ...] = ()  # for a proposer that listens; it hears them before it proposes
 
 
 # (token id, logprob, rank): the token in the text first, then the most likely ones in order.
@@ -76,10 +110,10 @@ class WorkResult:
     """What came of one `Work`."""
 
     sequence_id: int
-    token_ids: list[int]  # the accepted draft, then one token of the target's; -1 if the logits were not numbers
+    token_ids: list[int]  # the accepted draft, then the target's bonus token; -1 if the logits were not numbers
     draft_width: int = 0  # the draft tokens that were scored
     num_drafted: int = 0  # those of them that were real
-    looked_up: bool = False
+    free_source: int | None = None  # which free source gave the draft; None for the main source
     num_draft_computed: int = 0  # leading tokens that now have draft KV
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
     prompt_logprobs: list[TokenLogprobs] | None = None  # of the prompt token after each one computed

@@ -2,39 +2,37 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.decoder import Decoder
-from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
-from hwspec.models.drafters.eagle.network import Head
-from hwspec.models.drafters.eagle.spec import HeadSpec
-from hwspec.models.spec import ModelSpec, read_spec
-from hwspec.models.weights.checkpoint import Checkpoint, DummyCheckpoint
+from hwspec.models.families.reading import read_spec
+from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.shard import Shard
-from hwspec.ops.base import GATHERED_ENTRIES, Ops
+from hwspec.ops.base import Ops
+from hwspec.ops.features import FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.options import refusal, refuse_unknown
 from hwspec.source import Source
 from hwspec.workers.base import BaseWorker
+from hwspec.workers.claims import ANY, check_worker, unclaimed_features
 from hwspec.workers.host import free_host_memory
-from hwspec.workers.info import Capabilities, WorkerInfo, logit_rows
+from hwspec.workers.info import Capabilities, WorkerInfo
+from hwspec.workers.loading import ModelLoader
 from hwspec.workers.messages import Step, StepResult
+from hwspec.workers.role import Role, RoleField
+from hwspec.workers.settings import Settings
+from hwspec.workers.sizing import Sizing
 from hwspec.workers.step.runner import StepRunner
 from hwspec.workers.step.slots import Slots
-
-# The sampler's temporaries for one logit at their peak: scores, a sort with its indices, and int64 noise.
-_BYTES_PER_LOGIT = 56
 
 
 class ModelWorker(BaseWorker):
@@ -45,18 +43,25 @@ class ModelWorker(BaseWorker):
     1. For a torch device, override `select_device`, and whichever other device facts differ from the defaults.
     2. For speed, return your own kernels from `make_ops`, and wrap `forward` in graph capture or compilation.
     3. For a runtime that is not torch, override `load_model`, the cache methods and `forward`.
+
+    This class lists what a backend may override. `Settings`, `ModelLoader`, `Sizing` and `StepRunner` do the work.
     """
 
     capabilities = Capabilities()
+    # A subclass that overrides `forward` or `logits` must list the features that those implement. One that overrides
+    # `load_model` as well must list its families by `model_type`, or "*" if it still runs the shared decoder.
+    model_features: Collection[str] = tuple(FEATURES)
+    model_families: Collection[str] = (ANY,)
     device_option_names: ClassVar[tuple[str, ...]] = ()  # the keys that `device_options` may have
     quantizations: ClassVar[tuple[str, ...]] = ()  # the values that `quantization` may have
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
-    # A wrapper sets these three before `load_model`.
-    state_layers: tuple[int, ...] = ()  # the layers whose inputs `forward` returns; needs `hidden_states`
-    tree_columns: int = 0  # the most columns of a `Window.tree_mask`: a hint, for a backend that prepares shapes
-    is_draft: bool = False  # if so, the slots and the sampler are another worker's
+    role = Role()  # see `assign_role`
+    # The role's fields under their own names. Setting one replaces the role.
+    state_layers: RoleField[tuple[int, ...]] = RoleField()
+    tree_columns: RoleField[int] = RoleField()
+    is_draft: RoleField[bool] = RoleField()
 
     def __init__(self, config: WorkerConfig) -> None:
         if not isinstance(config, WorkerConfig):
@@ -123,6 +128,10 @@ class ModelWorker(BaseWorker):
         _ = self.spec
         return [self.config]
 
+    def check_model(self) -> None:
+        """Raise if this backend's methods do not claim a feature of the model, or its family. Needs no device."""
+        check_worker(self, self.spec, self.config.model)
+
     @property
     def shard(self) -> Shard:
         """This rank's part of the model."""
@@ -139,32 +148,30 @@ class ModelWorker(BaseWorker):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.spec.dtype if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
+        return self.__settings().dtype(self.spec)
 
     @property
     def max_model_len(self) -> int:
-        length, most = self.config.max_model_len, self.spec.max_positions
-        if length is not None and length > most:
-            raise InvalidInputError(f"max_model_len={length} exceeds the {most} positions of {self.config.model!r}")
-        return length or most
+        return self.__settings().max_model_len(self.spec)
 
     @property
     def block_size(self) -> int:
-        return self.config.block_size or self.default_block_size
+        return self.__settings().block_size()
 
     @property
     def max_num_batched_tokens(self) -> int:
-        return self.config.max_num_batched_tokens or max(
-            self.default_max_num_batched_tokens, self.config.max_num_seqs or 0
-        )
+        return self.__settings().max_num_batched_tokens()
 
     @property
     def max_num_seqs(self) -> int:
-        return min(self.config.max_num_seqs or self.default_max_num_seqs, self.max_num_batched_tokens)
+        return self.__settings().max_num_seqs(self.max_num_batched_tokens)
 
     def describe(self) -> WorkerInfo:
-        sizes = {name: self._tensor_bytes(name, shape) for name, shape in self.shard.spec.tensor_shapes().items()}
-        unread = 0 if self.spec.tied_embeddings else sizes["model.embed_tokens.weight"]
+        self.check_model()
+        capabilities = self.capabilities
+        if unclaimed_features(self.ops, self.spec, type(self).__name__, self.config.model):
+            capabilities = replace(capabilities, batch_invariant=False)  # torch's ops will stand in
+        weight_bytes, streamed_bytes = self.__sizing().weights(self.ops)
         return WorkerInfo(
             config=replace(self.config, revision=self.source.commit or self.config.revision),
             device=self.device_name(),
@@ -176,24 +183,25 @@ class ModelWorker(BaseWorker):
             max_num_seqs=self.max_num_seqs,
             max_num_batched_tokens=self.max_num_batched_tokens,
             tensor_parallel_size=self.group.size,
-            weight_bytes=sum(sizes.values()),
-            streamed_bytes=sum(sizes.values()) - unread,
+            weight_bytes=weight_bytes,
+            streamed_bytes=streamed_bytes,
             block_bytes=self.get_cache_block_size_bytes(),
-            capabilities=self.capabilities,
+            capabilities=capabilities,
             hidden_size=self.spec.hidden_size,
         )
 
-    def _tensor_bytes(self, name: str, shape: tuple[int, ...]) -> int:
-        if len(shape) != 2:
-            return math.prod(shape) * self.dtype.itemsize
-        ops = self.ops.for_vocabulary() if name in ("model.embed_tokens.weight", "lm_head.weight") else self.ops
-        return ops.matrix_bytes(*shape)
-
     # Starting and stopping
+
+    def assign_role(self, role: Role) -> None:
+        """Say what this worker is for. A wrapper calls this once, before `init_device`."""
+        self.role = role
+        if role.head:
+            self.spec = role.head
 
     def init_device(self, group: Group | None = None) -> None:
         if reason := self.unavailable_reason(self.config.device_options):
             raise InvalidInputError(f"{type(self).__name__} cannot run here: {reason}")
+        self.check_model()
         self.group = group or Group()
         self.device = self.select_device()
         vars(self).pop("ops", None)  # an early describe() made them for no device
@@ -203,31 +211,13 @@ class ModelWorker(BaseWorker):
 
         `self.shard.spec.tensor_shapes()` has the names and shapes.
         """
-        if self.config.load_format == "dummy":
-            return partial(self.shard.read, DummyCheckpoint(self.spec))
-        if isinstance(self.spec, HeadSpec):
-            return partial(self.shard.read, HeadCheckpoint(self.source, self.spec))
-        checkpoint = Checkpoint(self.source)
-        if self.spec.tied_embeddings and checkpoint.has_own_head():
-            self.spec = replace(self.spec, tied_embeddings=False)
-        checkpoint.check(self.spec)
-        return partial(self.shard.read, checkpoint)
+        self.spec, weights = self.__loader().open(self.spec)
+        return partial(self.shard.read, weights)
 
     def load_model(self) -> None:
-        name = repr(self.config.model)
-        self._require(self.describe().weight_bytes, f"the weights of {name}", "a smaller model or dtype")
+        self._require(self.describe().weight_bytes, f"the weights of {self.config.model!r}", "a smaller model or dtype")
         read = self.open_weights()
-        total, quiet = len(self.spec.tensor_shapes()), True if self.group.rank else None
-        with tqdm(desc=f"Loading {name}", total=total, unit=" tensors", leave=False, disable=quiet) as bar:
-
-            def read_and_count(tensor: str) -> Tensor:
-                bar.update()
-                return read(tensor)
-
-            model = Head if isinstance(self.spec, HeadSpec) else Decoder
-            self._decoder = model(
-                self.spec, self.ops, read_and_count, self.max_model_len, self.group, self.state_layers
-            )
+        self._decoder = self.__loader().build(self.spec, self.ops, read, self.max_model_len, self.state_layers)
 
     def shutdown(self) -> None:
         self._decoder = self._runner = None
@@ -236,21 +226,19 @@ class ModelWorker(BaseWorker):
     # The cache
 
     def get_cache_block_size_bytes(self) -> int:
-        return self.block_size * self.shard.spec.kv_bytes_per_token(self.dtype)
+        return self.__sizing().block(self.block_size)
 
     def step_bytes(self) -> int:
         """The memory that the largest step needs beside weights and cache. This default is an estimate from above."""
-        spec, tokens = self.shard.spec, self.max_num_batched_tokens
-        activations = 4 * tokens * (4 * spec.intermediate_size + (8 + 4 * len(self.state_layers)) * spec.hidden_size)
-        logits = _BYTES_PER_LOGIT * min(tokens, logit_rows(self.max_num_seqs)) * self.spec.vocab_size
+        sizing, tokens = self.__sizing(), self.max_num_batched_tokens
+        activations = sizing.activations(tokens, len(self.state_layers))
+        logits = sizing.logits(tokens, self.max_num_seqs)
         slots = 0 if self.is_draft else Slots.size_bytes(self.describe())
         return activations + logits + self.attention_bytes() + slots
 
     def attention_bytes(self) -> int:
-        """The part of `step_bytes` for attention. The default ops gather keys and values, and build a mask."""
-        spec, length = self.shard.spec, self.max_model_len
-        gathered = min(max(GATHERED_ENTRIES, length), self.max_num_seqs * length)
-        return 16 * gathered * spec.num_kv_heads * spec.head_dim + 16 * self.max_num_batched_tokens * length
+        """The part of `step_bytes` for attention."""
+        return self.__sizing().default_attention(self.max_num_batched_tokens, self.max_num_seqs, self.max_model_len)
 
     def cache_budget(self, reserved: int = 0) -> int:
         """The bytes for KV blocks, when a draft in the same pool needs `reserved` bytes for its own steps."""
@@ -339,6 +327,16 @@ class ModelWorker(BaseWorker):
 
     def collect(self) -> StepResult:
         return self._step_runner().collect()
+
+    def __settings(self) -> Settings:
+        defaults = self.default_block_size, self.default_max_num_seqs, self.default_max_num_batched_tokens
+        return Settings(self.config, *defaults)
+
+    def __loader(self) -> ModelLoader:
+        return ModelLoader(self.config, self.source, self.group, type(self).__name__)
+
+    def __sizing(self) -> Sizing:
+        return Sizing(self.shard, self.dtype)
 
     def _step_runner(self) -> StepRunner:
         # Made on first use, since a worker inside a SpecDecodeWorker never needs one of its own.

@@ -1,14 +1,12 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hwspec import InvalidInputError, WorkerConfig
-from hwspec.workers import ModelWorker, Window
+from hwspec.workers import ModelWorker
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
+from tests.models.logits import edit_config, logits_of
 from tests.scripted import greedy
 
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -28,40 +26,12 @@ MODELS = {
 }
 
 
-def logits_of(worker, token_ids):
-    """All logits of one sequence, from a window written out by hand over blocks in reverse order."""
-    count, size = len(token_ids), worker.block_size
-    blocks = torch.arange(-(-worker.max_model_len // size)).flip(0)
-    worker.init_device()
-    worker.load_model()
-    worker.initialize_cache(len(blocks), 0)
-    positions = torch.arange(count)
-    window = Window(
-        token_ids=torch.tensor(token_ids),
-        positions=positions,
-        cache_rows=blocks[positions // size] * size + positions % size,
-        query_starts=torch.tensor([0, count]),
-        context_lens=torch.tensor([count]),
-        block_tables=blocks[None],
-        query_lens=(count,),
-        max_context_len=count,
-    )
-    return worker.logits(worker.forward(window))
-
-
 def assert_matches_transformers(folder, backend=CPUWorker):
     token_ids = tiny.prompt(50)["prompt_token_ids"]
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([token_ids])).logits
     actual = logits_of(backend(WorkerConfig(folder, dtype="float32")), token_ids)
     torch.testing.assert_close(actual, expected[0], atol=1e-4, rtol=0)
-
-
-def edit_config(folder, remove=(), **changes):
-    path = Path(folder) / "config.json"
-    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
-    path.write_text(json.dumps(config | changes))
-    return folder
 
 
 @pytest.mark.parametrize("backend", [CPUWorker, ModelWorker], ids=["kernels", "torch"])

@@ -9,7 +9,8 @@ from hwspec import InvalidInputError, LocalExecutor, SamplingParams, SpecDecodeW
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.engine.drafting.policy import AutoLength, Lengths
-from hwspec.spec_decode.proposers.eagle import EagleProposer
+from hwspec.spec_decode.proposers.eagle import EagleSource
+from hwspec.spec_decode.proposers.shapes import ChainBuilder, TreeBuilder
 from hwspec.workers import Capabilities
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
@@ -34,17 +35,22 @@ def pairs(tmp_path_factory):
 @pytest.fixture
 def drafts(monkeypatch):
     """(the admitted sequence, its known tokens, the path to a node, the head's logits there) for each node drafted."""
-    seen, levels = [], EagleProposer._levels
+    seen = []
 
-    def watched(self, batch, slots, *rest):
-        for level, active, rows, scores in levels(self, batch, slots, *rest):
+    def watch(builder):
+        def add(self, level, add=builder.add):
+            slots, rows = self._slots, level.rows
             for index, slot in enumerate(rows.slots.tolist()):
                 known, text = int(slots.lengths[slot]), slots.tokens[slot]
-                path = rows.branch[1][index].nonzero()[:, 0] if rows.branch else torch.arange(level)
-                seen.append((slots.admitted[slot], text[:known].tolist(), text[known + path].tolist(), scores[index]))
-            yield level, active, rows, scores
+                path = rows.branch[1][index].nonzero()[:, 0] if rows.branch else torch.arange(level.index)
+                scores = level.scores[index].clone()
+                seen.append((slots.admitted[slot], text[:known].tolist(), text[known + path].tolist(), scores))
+            add(self, level)
 
-    monkeypatch.setattr(EagleProposer, "_levels", watched)
+        monkeypatch.setattr(builder, "add", add)
+
+    watch(ChainBuilder)
+    watch(TreeBuilder)
     return seen
 
 
@@ -173,7 +179,7 @@ def test_a_head_does_nothing_for_a_plain_request_whose_blocks_nobody_can_reuse(m
     target, head = pairs["eagle3"]
     llm = make_llm(target, speculative_config=speculation(head, "shifted"), enable_prefix_caching=False)
     calls = []
-    monkeypatch.setattr(EagleProposer, "observe", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(EagleSource, "observe", lambda *arguments: calls.append(arguments))
     llm.generate(tiny.prompt(5), greedy(max_tokens=4, speculative=False))
     assert not calls
 
@@ -230,8 +236,8 @@ def test_a_lookup_in_a_heads_place_keeps_it_aligned(make_llm, pairs, drafts, mon
     monkeypatch.setattr(
         AutoLength,
         "choose",
-        lambda self, reaches, lookups, size: Lengths(
-            dict.fromkeys(reaches, 1), {s: min(n, 3) for s, n in lookups.items()}
+        lambda self, limits, free_limits, size: Lengths(
+            dict.fromkeys(limits, 1), {sequence: (min(limit, 3),) for sequence, limit in free_limits.items()}
         ),
     )
     target, head = pairs["eagle3"]

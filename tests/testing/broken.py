@@ -297,3 +297,58 @@ class MisplacesStatesInABatch(ForHeads):
         if window.states is not None and len(window.query_lens) == 3:
             window = replace(window, states=window.states.roll(1, dims=0))
         return super().forward(window)
+
+
+class _FaultyOps(ModelWorker):
+    """Its ops claim every feature, so the one that they get wrong is not handed to the default ops."""
+
+    ops_class = Ops
+
+    def make_ops(self):
+        claiming = type("Claiming", (self.ops_class,), {"model_features": Ops.model_features})
+        return claiming(self.device, self.dtype)
+
+
+class IgnoresScaleAndSoftcap(_FaultyOps):
+    class ops_class(Ops):
+        def attention(self, q, heads, cache, window):
+            return super().attention(q, replace(heads, scale=None, softcap=None), cache, window)
+
+
+class QuickGelu(_FaultyOps):
+    class ops_class(Ops):
+        def gelu_activation(self, gate_up):
+            gate, up = gate_up.chunk(2, dim=-1)
+            return gate * torch.sigmoid(1.702 * gate) * up
+
+
+class MakesItsOwnAngles(ModelWorker):
+    def make_ops(self):
+        frequencies = torch.tensor(self.spec.rope_frequencies[1]) ** torch.arange(self.spec.head_dim // 2)
+        angles = torch.outer(torch.arange(self.max_model_len), frequencies)
+
+        class OwnAngles(Ops):
+            model_features = Ops.model_features
+
+            def rotate_and_cache(self, qkv, rotary, heads, cache, window):
+                return super().rotate_and_cache(qkv, torch.cat((angles.cos(), angles.sin()), 1), heads, cache, window)
+
+        return OwnAngles(self.device, self.dtype)
+
+
+class SkipsTheFullWidthNorm(_FaultyOps):
+    class ops_class(Ops):
+        def full_width_norm(self, qkv, heads, q_norm, k_norm, group):
+            return qkv
+
+
+class NormsEveryInput(_FaultyOps):
+    class ops_class(Ops):
+        def add(self, x, residual):
+            return torch.nn.functional.rms_norm(x + residual, x.shape[-1:])
+
+
+class DropsOutputNorms(ModelWorker):
+    def load_model(self):
+        super().load_model()
+        self.decoder.layers = [replace(layer, mlp_output_norm=None) for layer in self.decoder.layers]

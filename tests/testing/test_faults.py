@@ -1,9 +1,14 @@
 """Each check fails for a backend with the fault that it looks for, and names that fault."""
 
+from pathlib import Path
+
 import pytest
 
+from hwspec.models.families.reading import read_spec
+from hwspec.ops.features import FEATURES
 from hwspec.testing import check_backend
 from hwspec.testing.checks import CHECKS
+from hwspec.testing.reference import Reference
 from tests.testing import broken
 
 FAULTS = [
@@ -34,6 +39,15 @@ FAULTS = [
     (broken.MisreadsHalves, "float16", "in float16 differs"),
     (broken.FixedBlockSize, "small_blocks", "block_size=2"),
     (broken.ShortRotaryTable, "long_context", "from row 1024 on"),
+    (broken.IgnoresScaleAndSoftcap, "scale", "with factors on its input"),
+    (broken.QuickGelu, "gelu", "with GELU"),
+    (broken.IgnoresScaleAndSoftcap, "softcap", "with soft caps"),
+    (broken.MakesItsOwnAngles, "partial_rotary", "rotates three quarters"),
+    (broken.MakesItsOwnAngles, "longrope", "the long table"),
+    (broken.MakesItsOwnAngles, "layer_rope", "has no rotary embedding"),
+    (broken.SkipsTheFullWidthNorm, "full_width_norm", "norms over all"),
+    (broken.DropsOutputNorms, "output_norms", "a norm after each branch"),
+    (broken.NormsEveryInput, "no_input_norms", "no norm before"),
     (broken.OwnNoise, "sampling_noise", "sample chose"),
     (broken.SkipsTopP, "top_k_and_top_p", "cutoff kept"),
     (broken.OwnNoise, "plain_decoding", "sampled token"),
@@ -71,6 +85,12 @@ def test_a_check_names_the_fault_and_the_fix(backend, name, fault):
 def test_what_heads_and_embeddings_need_is_not_supported_unless_claimed():
     checks = ["prompt_embeds", "hidden_states", "head_logits", "kv_sharing", "head_drafts"]
     assert [result.status for result in check_backend(broken.MovesNoKV, checks=checks)] == ["not supported"] * 5
+
+
+def test_each_feature_has_a_check_whose_model_needs_it(tmp_path):
+    for feature in FEATURES:
+        assert feature in CHECKS
+        assert feature in read_spec(Path(Reference.make(feature, tmp_path / feature).path)).features
 
 
 def test_every_check_is_seen_to_fail():

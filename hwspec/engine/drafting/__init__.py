@@ -1,1 +1,5 @@
-"""How many tokens to draft in each step. `policy.py` is the place to start."""
+"""How many tokens to draft in each step. Start with `policy.py`.
+
+`acceptance.py` and `costs.py` estimate, `planner.py` turns the estimates into lengths, `probing.py` keeps them fresh
+while drafting is off, and `budget.py` fits the result into a step. `docs/speculation.md` shows what each constant buys.
+"""

@@ -1,79 +1,74 @@
-"""What a pass costs, as measured."""
+"""What a step and its parts cost, as timed on the running engine."""
 
 from __future__ import annotations
 
-import math
-from collections import deque
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
-EXACT_SIZES = 16  # kernels work in tiles, so up to here one token more can cost nothing, or a second tile
-SIZES_PER_DOUBLING = 5
-SAMPLES = 5
-LIFETIME = 2000  # measurements; an older one is dropped, so that an unlucky one cannot rule a size out for good
-# By the number of measurements of a size: the share of its cost that is waived, so that it gets tried.
-BENEFIT_OF_DOUBT = np.array([0.20, 0.10, 0.05, 0.0, 0.0, 0.0])
+from hwspec.engine.drafting.curve import CostCurve
+from hwspec.engine.sequence import Sequence
+from hwspec.workers.info import ProposerTraits
+from hwspec.workers.messages import StepResult, Work, WorkResult
+
+# How far each step moves the estimate of the driver's own time.
+OVERHEAD_SMOOTHING = 0.1
+# After a draft that was accepted whole, the draft model lacks its last token and the bonus token.
+USUAL_LAG = 2
 
 
-class _Sample(NamedTuple):
-    tokens: float
-    seconds: float
-    birth: int
+class Costs:
+    """Estimates in seconds, for the target's pass, the main source's passes and the driver's share of a step."""
 
+    def __init__(self, traits: ProposerTraits, topk: int) -> None:
+        self._traits, self._topk = traits, topk
+        # Guessing low for a wider pass than any timed gets it tried. A long catch-up cannot be tried cheaply, so the
+        # guess for the draft is high.
+        self.target, self.draft = CostCurve(growth=0.5), CostCurve(growth=1)
+        self.overhead = 0.0  # of a step, outside the worker
 
-class CostCurve:
-    """The seconds of a pass by its number of tokens: recent medians, joined by straight lines."""
+    def step(self, tokens: int) -> float:
+        """A step in which the target computes this many tokens, without the drafting."""
+        return self.overhead + float(self.target(tokens))
 
-    def __init__(self, growth: float) -> None:
-        """Beyond the largest pass measured, cost is taken to grow as size ** `growth`."""
-        self._growth = growth
-        self._samples: dict[int, deque[_Sample]] = {}  # by size class
-        self._count = 0
-        self._tokens = self._seconds = np.zeros(1)
-        self._counts = np.zeros(_size_class(2.0**32) + 1, dtype=np.int64)
+    def drafting(self, levels: np.ndarray, nodes: np.ndarray, sequences: np.ndarray) -> np.ndarray:
+        """For each plan: drafting `nodes` tokens in all, for so many sequences, at most `levels` deep."""
+        if not self._traits.runs_model:
+            return self.draft(sequences)
+        # The first pass reads one or two known tokens of each sequence. The others read all but the last level.
+        inputs = 1.5 * sequences + nodes - self._topk * sequences
+        return levels * self.draft(inputs / levels)
 
-    def __bool__(self) -> bool:
-        return bool(self._samples)
+    def catch_up(self, sequence: Sequence) -> float:
+        """What the sequence's next draft costs more than usual, because the draft model lags behind."""
+        lag = sequence.draft_lag
+        if not self._traits.catches_up or lag <= USUAL_LAG:
+            return 0.0
+        return float(self.draft(lag) - self.draft(USUAL_LAG))
 
-    @property
-    def largest(self) -> float:
-        """The tokens of the longest pass measured."""
-        return float(self._tokens[-1])
+    def record(self, rows: Iterable[tuple[Sequence, Work, WorkResult]], result: StepResult) -> None:
+        """Learn from a step's timings. The sequences must not have advanced over it yet."""
+        target_tokens = draft_tokens = passes = 0
+        for sequence, work, outcome in rows:
+            target_tokens += work.num_tokens + outcome.draft_width
+            if outcome.free_source is None and (work.max_draft or work.num_draft_inputs):
+                own_passes, own_tokens = self._main_source_work(sequence, work, outcome)
+                passes = max(passes, own_passes)
+                draft_tokens += own_tokens
+        self.target.add(target_tokens, result.seconds - result.draft_seconds)
+        if passes:
+            self.draft.add(draft_tokens / passes, result.draft_seconds / passes)
 
-    def add(self, tokens: float, seconds: float) -> None:
-        self._count += 1
-        self._samples.setdefault(_size_class(tokens), deque(maxlen=SAMPLES)).append(
-            _Sample(tokens, seconds, self._count)
-        )
-        largest = max(self._samples)  # kept, as the only price of a long pass
-        points = [(0.0, 0.0)]
-        for size, samples in sorted(self._samples.items()):
-            if size != largest and self._count - samples[-1].birth > LIFETIME:
-                del self._samples[size]
-                self._counts[size] = 0
-            else:
-                self._counts[size] = len(samples)
-                points.append(
-                    sorted(samples, key=lambda sample: sample.seconds / sample.tokens)[(len(samples) - 1) // 2][:2]
-                )
-        self._tokens, medians = np.array(points).T
-        # Noise only adds time, so no pass costs more than a larger one was seen to.
-        self._seconds = np.minimum.accumulate(medians[::-1])[::-1]
+    def record_wait(self, waited: float, result: StepResult) -> None:
+        """Learn from the driver's time for a step that overlapped with no other."""
+        # Capped, so that one pause of the driver does not make every step look slow.
+        overhead = min(max(waited - result.seconds, 0), result.seconds)
+        self.overhead += OVERHEAD_SMOOTHING * (overhead - self.overhead)
 
-    def __call__(self, tokens: np.ndarray | float, hopeful: bool = False) -> np.ndarray:
-        """With `hopeful`, sizes that have few measurements look cheaper."""
-        beyond = np.maximum(tokens / max(self.largest, 1), 1)
-        seconds = np.interp(tokens, self._tokens, self._seconds) * beyond**self._growth
-        if not hopeful:
-            return seconds
-        sizes = np.where(tokens <= EXACT_SIZES, np.ceil(tokens), _large_size_class(np.maximum(tokens, 1))).astype(int)
-        return seconds * (1 - BENEFIT_OF_DOUBT[self._counts[sizes]] * np.where(sizes <= EXACT_SIZES, 1, 0.3))
-
-
-def _size_class(tokens: float) -> int:
-    return math.ceil(tokens) if tokens <= EXACT_SIZES else int(_large_size_class(tokens))
-
-
-def _large_size_class(tokens: np.ndarray | float) -> np.ndarray:
-    return EXACT_SIZES + np.ceil(np.log2(tokens / EXACT_SIZES) * SIZES_PER_DOUBLING)
+    def _main_source_work(self, sequence: Sequence, work: Work, outcome: WorkResult) -> tuple[int, int]:
+        """The passes that the main source ran for one sequence, and its tokens in them."""
+        if not self._traits.runs_model:
+            return 1, 1
+        passes = max(outcome.draft_width // self._topk, 1)
+        known = min(work.num_draft_inputs, len(sequence) - sequence.num_draft_computed)  # `work` has only a bound
+        return passes, max(known, 1) + (passes - 1) * self._topk

@@ -40,7 +40,7 @@ class Checkpoint:
         else:
             weight_map, shards = {}, [_SINGLE]
         folder = source.fetch(*shards, optional=False)
-        self._name = source.name
+        self.name = source.name
         self._files: dict[str, Path] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for shard in shards:
@@ -62,28 +62,8 @@ class Checkpoint:
     def dtype(self, name: str) -> str:
         return self._headers[name][1]
 
-    def has_own_head(self) -> bool:
-        """Whether an output head is stored that differs from the embedding, whatever the config says of tying."""
-        head, embedding = "lm_head.weight", "model.embed_tokens.weight"
-        return head in self._files and embedding in self._files and not self.read(head).equal(self.read(embedding))
-
-    def check(self, spec: ModelSpec) -> None:
-        """Raise unless every tensor that `spec` needs is here, with the right shape."""
-        if "fc.weight" in self._headers:
-            raise InvalidInputError(
-                f"{self._name!r} is an EAGLE head; give it as the model of speculative_config, with method='eagle'"
-            )
-        for name, expected in spec.tensor_shapes().items():
-            if name not in self._headers:
-                why = " although tie_word_embeddings is false" if name == "lm_head.weight" else ""
-                raise InvalidInputError(f"checkpoint {self._name!r} has no tensor {name}{why}")
-            shape, dtype = self._headers[name]
-            if shape != expected:
-                raise InvalidInputError(
-                    f"{name} in {self._files[name]} has shape {shape}; config.json implies {expected}"
-                )
-            if dtype not in FLOATS:
-                raise InvalidInputError(f"{name} in {self._files[name]} is {dtype}; only {', '.join(FLOATS)} load")
+    def file(self, name: str) -> Path:
+        return self._files[name]
 
     def read(self, name: str, *part: slice) -> Tensor:
         # A mapped file counts as resident memory for as long as it is open, so each tensor gets its own mapping.
@@ -102,7 +82,7 @@ class DummyCheckpoint:
     def read(self, name: str, *part: slice) -> Tensor:
         shape = self._shapes[name]
         if "norm." in name:
-            return torch.ones(shape, dtype=self._dtype)
+            return torch.ones(shape, dtype=self._dtype)[part]
         count = torch.Size(shape).numel()
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         # Drawing billions of numbers would take minutes, so a large tensor repeats.

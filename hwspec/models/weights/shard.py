@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
+from hwspec.models import roles
+from hwspec.models.roles import TensorName
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.checkpoint import Weights
 
@@ -24,7 +26,7 @@ def why_indivisible(spec: ModelSpec, size: int) -> str | None:
 
 @dataclass(frozen=True)
 class Shard:
-    """A rank holds some heads, part of the MLP's width and part of the vocabulary. Norms are whole on every rank.
+    """A rank holds some attention heads, part of the MLP's width and part of the vocabulary.
 
     KV heads are repeated when there are fewer than ranks. A width that does not divide is padded with zeros, so all
     ranks have equal shapes.
@@ -48,18 +50,19 @@ class Shard:
 
     @property
     def token_ids(self) -> range:
-        """The rows of the embedding and the output head on this rank, padding included."""
+        """The rows of the embedding and of `lm_head` on this rank, padding included."""
         return range(self.rank * self.spec.vocab_size, (self.rank + 1) * self.spec.vocab_size)
 
     def read(self, checkpoint: Weights, name: str) -> Tensor:
         """This rank's part of a tensor, reading no more of the checkpoint than that."""
         shape, whole = self._shapes[name], self._whole_shapes[name]
-        if self.rank and name.endswith(("o_proj.bias", "down_proj.bias")):
+        role, _, kind = TensorName.parse(name)
+        if self.rank and role in roles.SUMMED and kind == "bias":
             return torch.zeros(shape)  # the ranks' outputs are summed, so only one may add the bias
         if shape == whole:
             return checkpoint.read(name)
         index = self.rank
-        if ".k_proj." in name or ".v_proj." in name:
+        if role in roles.BY_KV_HEAD:
             index //= max(self.size // self.whole.num_kv_heads, 1)
         part = checkpoint.read(name, *(_part(index, own, total) for own, total in zip(shape, whole, strict=True)))
         if part.shape == shape:

@@ -8,7 +8,8 @@ from torch import Tensor
 from hwspec.ops.noise import gumbel
 from hwspec.sampling.sampler import Rows, Sampler, Stage
 
-# A target agrees more often than an unsure draft expects. For SmolLM2, a line with this intercept fits the two.
+# The target accepts a token more often than an unsure draft predicts. On the benchmark's models, acceptance against the
+# draft's probability is a line with this intercept.
 LEAST_AGREEMENT = 0.15
 
 

@@ -11,13 +11,14 @@ from torch import Tensor
 from hwspec.ops.window import Window
 from hwspec.spec_decode.acceptance import Acceptance
 from hwspec.spec_decode.eagle_alignment import Alignment
-from hwspec.spec_decode.proposers.draft_model import DraftModelProposer
+from hwspec.spec_decode.proposers.draft_model import DraftModelSource, DraftPass
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.step.drafts import Batch, Verified
-from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.step.drafts import Batch, TargetPass
+from hwspec.workers.step.indices import spread
+from hwspec.workers.step.slots import Slots
 
 
-class EagleProposer(DraftModelProposer):
+class EagleSource(DraftModelSource):
     """A draft model that pairs each token with the hidden state before it: the target's, or within a draft its own.
 
     The target's states are gone after a step, so the head follows at once. It writes the cache entries that the target
@@ -38,9 +39,9 @@ class EagleProposer(DraftModelProposer):
         self._takes_embeds = spec.hidden_size == target.spec.hidden_size and worker.capabilities.prompt_embeds
         self._last_states = torch.zeros(self._info.max_num_seqs, spec.state_width, device=target.state_device)
 
-    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
-        (slot_ids, first_rows) = slots.upload(batch.slot, verified.first_rows)
-        kept = slots.computed[slot_ids] - verified.starts
+    def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
+        index = slots.upload(slot=batch.slot, first_row=target_pass.first_rows)
+        kept = slots.computed[index.slot] - target_pass.starts
         admitted = [slots.admitted[slot] for slot in batch.slot.tolist()]
         # Entries before these came with the blocks. The target computes the last of them again, only for its state.
         written = np.array([admit.num_draft_computed for admit in admitted])
@@ -49,55 +50,61 @@ class EagleProposer(DraftModelProposer):
             self._share(batch, slots, np.maximum(batch.starts, written), np.minimum(batch.max_context, prompt_lens))
             written = np.maximum(written, prompt_lens)
         skipped = np.maximum(written - batch.starts, 0)
-        widths = ((kept.numpy() if slots.on_host else verified.most_kept) - skipped) * batch.head_follows
+        widths = ((kept.numpy() if slots.on_host else target_pass.most_kept) - skipped) * batch.draft_follows
         if (widths > 0).any():
-            self._write(batch, slots, verified, np.flatnonzero(widths > 0), skipped, widths)
-        self._last_states[slot_ids] = self._states(verified, first_rows + kept - 1)
-        slots.draft_computed[slot_ids] = slots.computed[slot_ids]
+            self._write(batch, slots, target_pass, skipped, widths)
+        self._last_states[index.slot] = self._states(target_pass, index.first_row + kept - 1)
+        slots.draft_computed[index.slot] = slots.computed[index.slot]
 
     def _write(
-        self, batch: Batch, slots: Slots, verified: Verified, fed: np.ndarray, skipped: np.ndarray, widths: np.ndarray
+        self, batch: Batch, slots: Slots, target_pass: TargetPass, skipped: np.ndarray, widths: np.ndarray
     ) -> None:
-        """Write `widths` entries of the batch rows `fed`, after their first `skipped`. Chunks and drafts are alike."""
+        """Write `widths` entries of each batch row, after its first `skipped`. Prompt chunks and drafts are alike."""
+        fed = np.flatnonzero(widths > 0)
         slot, skipped, widths = batch.slot[fed], skipped[fed], widths[fed]
         owner, offset = spread(widths)
         # Each entry's state, counted from its batch row's first. -1 is the state from before this step.
-        source = skipped[owner] + offset + (self._shift - 1)
-        indices, skips, entry_slots, sources, rows = slots.upload(
-            fed, skipped, slot[owner], source, verified.first_rows[fed[owner]] + np.maximum(source, 0)
+        state = skipped[owner] + offset + (self._shift - 1)
+        index = slots.upload(
+            row=fed,
+            skipped=skipped,
+            entry_slot=slot[owner],
+            state=state,
+            state_row=target_pass.first_rows[fed[owner]] + np.maximum(state, 0),
         )
         starts = batch.starts[fed] + skipped
-        window = slots.window(slot, verified.starts[indices] + skips, widths, int((starts + widths).max()), self._shift)
-        states = self._states(verified, rows)
+        max_context = int((starts + widths).max())
+        window = slots.window(slot, target_pass.starts[index.row] + index.skipped, widths, max_context, self._shift)
+        states = self._states(target_pass, index.state_row)
         if not self._shift:
-            states = torch.where(sources[:, None] < 0, self._last_states[entry_slots], states)
+            states = torch.where(index.state[:, None] < 0, self._last_states[index.entry_slot], states)
             states = states.masked_fill(window.positions[:, None] == 0, 0)
         if self._takes_embeds:
             window = slots.with_embeds(window, slot, starts + self._shift)
-        self._forward(replace(window, states=states, kv_only=True), slots.sampler.vocab_size)
+        self._forward(replace(window, states=states, kv_only=True), slots)
 
     def _share(self, batch: Batch, slots: Slots, starts: np.ndarray, stops: np.ndarray) -> None:
         """Take the target's blocks that hold these prompt positions. The head has no entry of its own in them yet."""
         first = starts // slots.block_size
-        owner, offset = spread((-(-stops // slots.block_size) - first) * (starts < stops) * batch.head_follows)
+        owner, offset = spread((-(-stops // slots.block_size) - first) * (starts < stops) * batch.draft_follows)
         if len(owner):
-            slot_ids, indices = slots.upload(batch.slot[owner], first[owner] + offset)
-            self._worker.share_kv(self._target, self._shared_layers, slots.block_tables[slot_ids, indices])
+            index = slots.upload(slot=batch.slot[owner], column=first[owner] + offset)
+            self._worker.share_kv(self._target, self._shared_layers, slots.block_tables[index.slot, index.column])
 
-    def _states(self, verified: Verified, rows: Tensor) -> Tensor:
-        hidden = verified.hidden[:, self._columns]
-        rows = rows if verified.order is None else verified.order[rows]
+    def _states(self, target_pass: TargetPass, rows: Tensor) -> Tensor:
+        hidden = target_pass.hidden[:, self._columns]
+        rows = rows if target_pass.order is None else target_pass.order[rows]
         return hidden[rows.to(hidden.device)].to(rows.device, torch.float32)
 
-    def _catch_up(self, batch: Batch, slots: Slots) -> tuple[Tensor, np.ndarray]:
+    def _first_pass(self, batch: Batch, slots: Slots) -> DraftPass:
         """Only the last token is left to compute, with the state that it came from."""
         drafting = batch.max_draft > 0
         slot = batch.slot[drafting]
-        (slot_ids,) = slots.upload(slot)
+        slot_ids = slots.upload(slot=slot).slot
         starts, max_context = slots.computed[slot_ids] - self._shift, int(batch.max_context[drafting].max())
         window = slots.window(slot, starts, np.ones_like(slot), max_context, self._shift)
-        hidden = self._forward(replace(window, states=self._last_states[slot_ids]), slots.sampler.vocab_size)
-        return hidden, np.cumsum(drafting) - 1
+        hidden = self._forward(replace(window, states=self._last_states[slot_ids]), slots)
+        return DraftPass(hidden, parent_rows=np.cumsum(drafting) - 1)
 
-    def _continue(self, window: Window, hidden: Tensor, parent_rows: Tensor) -> Window:
+    def _with_parents(self, window: Window, hidden: Tensor, parent_rows: Tensor) -> Window:
         return replace(window, states=hidden[parent_rows.to(hidden.device)].to(parent_rows.device), own_states=True)

@@ -1,71 +1,105 @@
-"""Proposing with a user's Python code."""
+"""Running a user's proposer within the step, and keeping its faults from reaching any request."""
 
 from __future__ import annotations
 
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from hwspec.workers.step.drafts import Batch, Draft, Proposer
-from hwspec.workers.step.slots import Slots, spread
+from hwspec.spec_decode.proposers.public import DraftRequest, HostProposer, Proposer
+from hwspec.workers.messages import Admitted, Finished, Kept, SequenceEvent
+from hwspec.workers.step.drafts import Batch, Draft, DraftSource
+from hwspec.workers.step.indices import spread
+from hwspec.workers.step.slots import Slots
 
 logger = logging.getLogger(__name__)
 
 
-@runtime_checkable
-class HostProposer(Protocol):
-    """Your own source of drafts: any object with this one method. A wrong guess costs time, never correctness.
+class HostSource(DraftSource):
+    """Hands the tokens to a `Proposer` or a `HostProposer`. With slots on a device, that waits for the step before."""
 
-    >>> class Repeat(HostProposer):
-    ...     def propose(self, token_ids, k):
-    ...         return token_ids[-1:] * k
-    >>> llm = LLM(model, speculative_config={"model": Repeat()})
-    """
-
-    def propose(self, token_ids: list[int], k: int) -> Sequence[int]:
-        """Guess up to `k` tokens that follow `token_ids`, one request's prompt and output so far.
-
-        It is called on the engine's thread, so it must not call the `LLM`. A longer result is cut. An exception or an
-        id outside the vocabulary drops that draft, with a warning the first time.
-        """
-        ...
-
-
-class HostProposerAdapter(Proposer):
-    """Calls a `HostProposer` for each row of a batch, and keeps its faults from reaching any request."""
-
-    def __init__(self, proposer: HostProposer) -> None:
+    def __init__(self, proposer: Proposer | HostProposer) -> None:
         self._proposer = proposer
-        self._warned = False
+        self._warned_of: set[str] = set()  # the names of methods
+
+    def hear(self, events: Sequence[SequenceEvent]) -> None:
+        if not isinstance(proposer := self._proposer, Proposer):
+            return
+        for event in events:
+            match event:
+                case Admitted():
+                    with self._guard("admitted"):
+                        proposer.admitted(event.sequence_id, list(event.prompt_token_ids), event.params)
+                case Kept():
+                    with self._guard("kept"):
+                        proposer.kept(event.sequence_id, list(event.token_ids))
+                case Finished():
+                    with self._guard("finished"):
+                        proposer.finished(event.sequence_id, event.reason)
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
+        active = np.flatnonzero(batch.max_draft)
+        if not len(active):
+            return None
         lengths = slots.lengths.cpu().numpy()[batch.slot]
-        drafts = [
-            self._ask(slots.tokens[slot, :length].tolist(), cap, slots.sampler.vocab_size) if cap else []
-            for slot, length, cap in zip(batch.slot.tolist(), lengths.tolist(), batch.max_draft.tolist(), strict=True)
-        ]
-        widths = np.array([len(draft) for draft in drafts])
+        requests = _requests(slots, batch.slot[active], lengths[active], batch.max_draft[active])
+        drafts = self._ask(requests, slots.sampler.vocab_size)
+        widths = np.zeros_like(batch.slot)
+        widths[active] = [len(draft) for draft in drafts]
         owner, offset = spread(widths)
-        flat = [token for draft in drafts for token in draft]
-        counts, slot_ids, positions, tokens = slots.upload(widths, batch.slot[owner], lengths[owner] + offset, flat)
-        slots.tokens[slot_ids, positions] = tokens
-        return Draft(widths, counts)
+        tokens = [token for draft in drafts for token in draft]
+        index = slots.upload(count=widths, slot=batch.slot[owner], position=lengths[owner] + offset, token=tokens)
+        slots.tokens[index.slot, index.position] = index.token
+        return Draft(widths, index.count)
 
-    def _ask(self, token_ids: list[int], k: int, vocab_size: int) -> list[int]:
+    def _ask(self, requests: list[DraftRequest], vocab_size: int) -> list[list[int]]:
+        """A checked draft for each request. One that is at fault comes back empty."""
+        proposer, drafts = self._proposer, [list[int]() for _ in requests]
+        if isinstance(proposer, Proposer):
+            with self._guard("propose"):
+                for index, answer in enumerate(_one_each(proposer.propose(tuple(requests)), len(requests))):
+                    with self._guard("propose"):
+                        drafts[index] = _checked(answer, requests[index].max_tokens, vocab_size)
+        else:
+            for index, request in enumerate(requests):
+                with self._guard("propose"):
+                    answer = proposer.propose(request.token_ids, request.max_tokens)
+                    drafts[index] = _checked(answer, request.max_tokens, vocab_size)
+        return drafts
+
+    @contextmanager
+    def _guard(self, method: str) -> Iterator[None]:
         try:
-            draft = [operator.index(token) for token in islice(self._proposer.propose(token_ids, k), k)]
-            if bad := [token for token in draft if not 0 <= token < vocab_size]:
-                raise ValueError(f"token id {bad[0]} is outside the vocabulary of {vocab_size}")
+            yield
         except Exception as error:
-            if not self._warned:
-                self._warned = True
+            if method not in self._warned_of:
+                self._warned_of.add(method)
+                outcome = "Such drafts are dropped" if method == "propose" else "Generation goes on"
                 name = type(self._proposer).__name__
-                logger.warning(
-                    "%s.propose failed with %r. Such drafts are dropped, with no more warnings.", name, error
-                )
-            return []
-        return draft
+                logger.warning("%s.%s failed with %r. %s, with no more warnings.", name, method, error, outcome)
+
+
+def _requests(slots: Slots, slot_ids: np.ndarray, lengths: np.ndarray, caps: np.ndarray) -> list[DraftRequest]:
+    return [
+        DraftRequest(slots.admitted[slot].sequence_id, slots.tokens[slot, :length].tolist(), cap)
+        for slot, length, cap in zip(slot_ids.tolist(), lengths.tolist(), caps.tolist(), strict=True)
+    ]
+
+
+def _one_each(answers: Iterable[Iterable[int]], count: int) -> list[Iterable[int]]:
+    listed = list(islice(answers, count + 1))
+    if len(listed) != count:
+        given = "more" if len(listed) > count else len(listed)
+        raise ValueError(f"it must return one draft for each of the {count} requests, but returned {given}")
+    return listed
+
+
+def _checked(answer: Iterable[int], max_tokens: int, vocab_size: int) -> list[int]:
+    draft = [operator.index(token) for token in islice(answer, max_tokens)]
+    if bad := [token for token in draft if not 0 <= token < vocab_size]:
+        raise ValueError(f"token id {bad[0]} is outside the vocabulary of {vocab_size}")
+    return draft

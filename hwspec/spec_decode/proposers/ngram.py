@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from hwspec.workers.step.drafts import Batch, Draft, Proposer, Verified
-from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.step.drafts import Batch, Draft, DraftSource
+from hwspec.workers.step.indices import spread
+from hwspec.workers.step.slots import Slots
 
 STRONG_MATCH = range(5, 9)  # after a shorter match, a draft model guesses better than the text does
 
 
-class NgramProposer(Proposer):
+class NgramSource(DraftSource):
     """Finds the longest, then latest, earlier match of each sequence's end, and proposes what came after it."""
 
     def __init__(self, lengths: range) -> None:
@@ -25,25 +24,25 @@ class NgramProposer(Proposer):
         if not len(active):
             return None
         owner, offset = spread(batch.max_draft[active])
-        indices, slot_ids, caps, owners, offsets = slots.upload(
-            active, batch.slot[active], batch.max_draft[active], owner, offset
+        index = slots.upload(
+            row=active, slot=batch.slot[active], width=batch.max_draft[active], owner=owner, offset=offset
         )
-        lengths = slots.lengths[slot_ids]
-        history = slots.tokens[slot_ids, : int(batch.max_context[active].max())]
-        if (match := self._match(history, lengths)) is None:
+        lengths = slots.lengths[index.slot]
+        history = slots.tokens[index.slot, : int(batch.max_context[active].max())]
+        if (match := self._match(history, lengths, slots.on_host)) is None:
             return None
         source, found = match
-        # A match near the end has little after it, so its continuation repeats, as the text has been doing.
+        # A match near the end has few tokens after it. They are proposed over and over, since the text is looping.
         period = (lengths - source).clamp(min=1)
-        proposed = history[owners, source[owners] + offsets % period[owners]]
-        slots.tokens[slot_ids[owners], lengths[owners] + offsets] = proposed
-        counts = lengths.new_zeros(len(batch.slot)).index_copy_(0, indices, caps * found)
+        proposed = history[index.owner, source[index.owner] + index.offset % period[index.owner]]
+        slots.tokens[index.slot[index.owner], lengths[index.owner] + index.offset] = proposed
+        counts = lengths.new_zeros(len(batch.slot)).index_copy_(0, index.row, index.width * found)
         return Draft(counts.numpy().copy() if slots.on_host else batch.max_draft, counts)
 
-    def _match(self, history: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _match(self, history: Tensor, lengths: Tensor, on_host: bool) -> tuple[Tensor, Tensor] | None:
         """[A] each: the position right after the best match, and whether there is one that is long enough.
 
-        On the host, where looking is free, it is None as soon as no sequence can have one.
+        On the host, where reading a value is free, it is None as soon as no sequence can have one.
         """
         width = history.shape[1]
         after = torch.arange(width, device=history.device)
@@ -52,28 +51,8 @@ class NgramProposer(Proposer):
         for back in range(1, min(self._lengths[-1], width) + 1):
             wanted = history.gather(1, (lengths[:, None] - back).clamp(min=0))
             matching = matching & (after >= back) & (history.roll(back, dims=1) == wanted)
-            if history.is_cpu and back <= self._lengths[0] and not matching.any():
+            if on_host and back <= self._lengths[0] and not matching.any():
                 return None
             matched += matching
         best = torch.where(matched > 0, matched * width + after, 0).amax(dim=1)
         return best % width, best // width >= self._lengths[0]
-
-
-class LookupFirstProposer(Proposer):
-    """Lets a strong n-gram match take a draft model's place, for free. It reads the match, so slots are on the host."""
-
-    def __init__(self, model: Proposer) -> None:
-        self._lookup, self._model = NgramProposer(STRONG_MATCH), model
-
-    def propose(self, batch: Batch, slots: Slots) -> Draft | None:
-        found = self._lookup.propose(replace(batch, max_draft=batch.max_lookup), slots)
-        if found is None or not found.widths.any():
-            return self._model.propose(batch, slots)
-        missed = found.widths == 0
-        rest = replace(batch, max_draft=batch.max_draft * missed, num_draft_inputs=batch.num_draft_inputs * missed)
-        if drafted := self._model.propose(rest, slots):
-            found = Draft(found.widths + drafted.widths, found.counts + drafted.counts)
-        return replace(found, looked_up=~missed)
-
-    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
-        self._model.observe(batch, slots, verified)

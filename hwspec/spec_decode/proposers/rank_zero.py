@@ -2,44 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hwspec.ops.group import Group
-from hwspec.workers.step.drafts import Batch, Draft, Proposer, Verified
-from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.messages import SequenceEvent
+from hwspec.workers.step.drafts import Batch, Draft, DraftSource, TargetPass
+from hwspec.workers.step.indices import spread
+from hwspec.workers.step.slots import Slots
 from hwspec.workers.step.tree import Tree
 
 
-class RankZeroProposer(Proposer):
-    """Runs a proposer on rank 0, where `inner` is given, and hands its draft to the other ranks in one broadcast."""
+class RankZeroSource(DraftSource):
+    """Runs a source on rank 0, where `inner` is given, and hands its draft to the other ranks in one broadcast."""
 
-    def __init__(self, inner: Proposer | None, group: Group, topk: int, trims: bool) -> None:
-        """With `trims`, slots on the host score only the tokens that were really proposed."""
-        self._inner, self._group, self._topk, self._trims = inner, group, topk, trims
+    def __init__(self, inner: DraftSource | None, group: Group, topk: int = 1, reads_back: bool = False) -> None:
+        """With `reads_back`, slots on a device wait to learn how many tokens were proposed, and score only those."""
+        self._inner, self._group, self._topk, self._reads_back = inner, group, topk, reads_back
+
+    def hear(self, events: Sequence[SequenceEvent]) -> None:
+        if self._inner:
+            self._inner.hear(events)
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
         draft = self._inner.propose(batch, slots) if self._inner else None
-        widths = np.maximum(batch.max_draft, batch.max_lookup)
-        if not widths.any():
+        # The other ranks know only the caps, so those give the message its size.
+        caps = np.maximum(batch.max_draft, batch.max_free.max(axis=1, initial=0))
+        if not caps.any():
             return None
-        owner, offset = spread(widths)
-        counts, slot_ids, offsets = slots.upload(np.zeros_like(widths), batch.slot[owner], offset)
-        draft = draft or Draft(widths, counts)
-        places = slot_ids, slots.lengths[slot_ids] + offsets
-        parts = [draft.counts, slots.tokens[places]]
-        if self._topk > 1:
-            blank = counts.new_zeros(len(widths), widths.max())
-            parts += [draft.tree.parents, draft.tree.valid] if draft.tree else [blank, blank]
-        message = self._group.broadcast(torch.cat([part.flatten() for part in parts]))
-        counts, slots.tokens[places], *shape = message.split([part.numel() for part in parts])
-        if shape:
-            parents, valid = (part.view(len(widths), -1) for part in shape)
-            return Draft(widths, counts, tree=Tree(self._topk, parents, valid.bool()))
-        return replace(draft, widths=counts.numpy() if self._trims and slots.on_host else widths, counts=counts)
+        owner, offset = spread(caps)
+        index = slots.upload(zeros=np.zeros_like(caps), slot=batch.slot[owner], offset=offset)
+        draft = draft or Draft(caps, counts=index.zeros)
+        places = index.slot, slots.lengths[index.slot] + index.offset
+        if self._topk == 1:
+            counts, slots.tokens[places] = self._broadcast(draft.counts, slots.tokens[places])
+            widths = counts.cpu().numpy() if slots.on_host or self._reads_back else caps
+            return replace(draft, widths=widths, counts=counts)
+        blank = draft.counts.new_zeros(len(caps), caps.max())
+        shape = (draft.tree.parents, draft.tree.valid) if draft.tree else (blank, blank)
+        counts, slots.tokens[places], parents, valid = self._broadcast(draft.counts, slots.tokens[places], *shape)
+        return Draft(caps, counts, tree=Tree(self._topk, parents, valid.bool()))
 
-    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:
+    def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
         if self._inner:
-            self._inner.observe(batch, slots, verified)
+            self._inner.observe(batch, slots, target_pass)
+
+    def _broadcast(self, *tensors: Tensor) -> list[Tensor]:
+        message = self._group.broadcast(torch.cat([tensor.flatten() for tensor in tensors]))
+        parts = message.split([tensor.numel() for tensor in tensors])
+        return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -1,11 +1,11 @@
 """The checks, from the basic to the composite, so that the first failure is the one to fix first."""
 
 from hwspec.testing.check import Check
-from hwspec.testing.checks import cache, heads, lifecycle, logits, models, speculation, steps
+from hwspec.testing.checks import cache, features, heads, lifecycle, logits, models, speculation, steps
 
 CHECKS = {
     value.name: value
-    for module in (lifecycle, logits, cache, models, steps, speculation, heads)
+    for module in (lifecycle, logits, cache, models, features, steps, speculation, heads)
     for value in vars(module).values()
     if isinstance(value, Check)
 }

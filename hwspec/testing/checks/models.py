@@ -14,25 +14,25 @@ _LONG = 1100
 @check(fix=f"Add the bias in every linear, take rotary angles from ModelSpec, allow ungrouped heads; {_OR_REFUSE}")
 def biases_and_scaled_rope(rig: Rig) -> None:
     with rig.start("biased") as probe:
-        _expect_text(probe, "a Llama with biases, Llama 3 RoPE and a KV head for each head")
+        expect_text(probe, "a Llama with biases, Llama 3 RoPE and a KV head for each head")
 
 
 @check(fix=f"Obey each layer's Heads (sliding_window, q_norm, k_norm, head_dim) and ModelSpec.rope_scale; {_OR_REFUSE}")
 def sliding_window_and_head_norms(rig: Rig) -> None:
     with rig.start("windowed") as probe:
-        _expect_text(probe, "a Qwen3 with head norms, a sliding window, YaRN, one KV head and tied embeddings")
+        expect_text(probe, "a Qwen3 with head norms, a sliding window, YaRN, one KV head and tied embeddings")
 
 
 @check(fix=f"Keep norms, rotary angles, softmax and sums in float32; {_OR_REFUSE}")
 def bfloat16(rig: Rig) -> None:
     with rig.start(dtype="bfloat16") as probe:
-        _expect_text(probe, "the model in bfloat16")
+        expect_text(probe, "the model in bfloat16")
 
 
 @check(fix=f"Keep norms, rotary angles, softmax and sums in float32, and mask with -inf; {_OR_REFUSE}")
 def float16(rig: Rig) -> None:
     with rig.start(dtype="float16") as probe:
-        _expect_text(probe, "the model in float16")
+        expect_text(probe, "the model in float16")
 
 
 @check(fix=f"Take the block size from self.block_size; {_OR_REFUSE}")
@@ -40,16 +40,16 @@ def small_blocks(rig: Rig) -> None:
     if rig.target.blocks_per_text == 1:
         raise NotSupported("a sequence has only one block")
     with rig.start(block_size=2) as probe:
-        _expect_text(probe, f"the model with block_size={probe.info.block_size}")
+        expect_text(probe, f"the model with block_size={probe.info.block_size}")
 
 
 @check(fix=f"Check how attention joins the tiles of a long context, and the rotary table's length; {_OR_REFUSE}")
 def long_context(rig: Rig) -> None:
     with rig.start(max_model_len=min(_LONG, rig.reference().max_positions), max_num_batched_tokens=128) as probe:
-        _expect_text(probe, f"a context of {probe.length} tokens")
+        expect_text(probe, f"a context of {probe.length} tokens")
 
 
-def _expect_text(probe: Probe, what: str) -> None:
+def expect_text(probe: Probe, what: str) -> None:
     (text,) = probe.texts(1)
     probe.expect_fill(text[:-12], f"{what} differs from transformers in a prompt")
     probe.expect_fill(text[-12:-2], f"{what} differs from transformers in scoring a draft", min(5, probe.width))

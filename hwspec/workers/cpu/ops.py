@@ -5,50 +5,24 @@ from __future__ import annotations
 import copy
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hwspec.config import QUANTIZATIONS
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import instruction_sets, native, open_device
+from hwspec.workers.cpu.launch import Launch, as_array, as_dense, as_floats, native_heads, native_norm
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
-
-
-class Launch:
-    """Where an op gets its buffers and leaves its kernel call. This one runs it at once; a recording keeps it."""
-
-    def __init__(self, device: native.Device, num_tokens: int) -> None:
-        self.program = native.Program(device, num_tokens)
-        self.num_tokens = num_tokens
-
-    def output(self, width: int) -> Tensor:
-        """A new [num_tokens, width] activation."""
-        return torch.empty(self.num_tokens, width, dtype=torch.float32, device="cpu")
-
-    def buffer(self, activation: Tensor) -> NDArray[Any]:
-        """The memory behind an activation."""
-        return _array(activation.contiguous())
-
-    def finish(self, window: Window | None = None) -> None:
-        """Called when the op has added its step to `program`."""
-        if window is not None and len(window.token_ids) != self.num_tokens:
-            raise ValueError(f"the window has {len(window.token_ids)} tokens, but the input has {self.num_tokens}")
-        self.program.run(None if window is None else native_window(window))
-
-    def call(self, function: Callable[..., Tensor], width: int, *arguments: Tensor | Window) -> Tensor:
-        """An op that is Python and no kernel: `function` makes [num_tokens, width] of activations or the window."""
-        return function(*arguments)
 
 
 # The ops being recorded in this thread, and where their calls go.
@@ -61,6 +35,8 @@ class KernelOps(Ops):
     On one instruction set, a token's results have the same bits in any batch, at any block size and thread count.
     Bad shapes, token ids and block ids raise `ValueError` before anything is written.
     """
+
+    model_features = DENSE_FEATURES
 
     def __init__(
         self, dtype: torch.dtype, *, quantization: str | None, num_threads: int, instruction_set: str | None = None
@@ -94,8 +70,8 @@ class KernelOps(Ops):
     def joined_matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> native.Matrix:
         dtype = parts[0].dtype
         dtype = dtype if dtype in _FORMATS and all(part.dtype == dtype for part in parts) else torch.float32
-        sources = [_array(part.to(dtype).contiguous()) for part in parts]
-        return native.Matrix(self.native_device, self._format, sources, None if bias is None else _floats(bias))
+        sources = [as_array(part.to(dtype).contiguous()) for part in parts]
+        return native.Matrix(self.native_device, self._format, sources, None if bias is None else as_floats(bias))
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return self.native_device.matrix_bytes(self._format, outputs, inputs)
@@ -126,7 +102,7 @@ class KernelOps(Ops):
 
     def move_kv(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
         blocks, heads, _, size, dim = cache.shape
-        memory = _array(cache)  # NumPy indexes a few rows several times faster than torch
+        memory = as_array(cache)  # NumPy indexes a few rows several times faster than torch
         keys, values = memory.reshape(blocks, heads, 2, dim, size)[:, :, 0].swapaxes(2, 3), memory[:, :, 1]
         (read, read_offsets), (written, offsets) = (divmod(rows.numpy(), size) for rows in (sources, destinations))
         for part in (keys, values):
@@ -175,22 +151,52 @@ class KernelOps(Ops):
         launch = self._launch(x.shape[0])
         out = launch.output(x.shape[-1])
         extra = None if addend is None else launch.buffer(addend)
-        launch.program.norm(launch.buffer(x), extra, _native_norm(norm), launch.buffer(out))
+        launch.program.norm(launch.buffer(x), extra, native_norm(norm), launch.buffer(out))
         launch.finish()
         return out
 
     def activation(self, gate_up: Tensor) -> Tensor:
+        return self._activation(gate_up, gelu=False)
+
+    def gelu_activation(self, gate_up: Tensor) -> Tensor:
+        return self._activation(gate_up, gelu=True)
+
+    def _activation(self, gate_up: Tensor, gelu: bool) -> Tensor:
         launch = self._launch(gate_up.shape[0])
         out = launch.output(gate_up.shape[-1] // 2)
-        launch.program.activation(launch.buffer(gate_up), launch.buffer(out))
+        launch.program.activation(launch.buffer(gate_up), gelu, launch.buffer(out))
         launch.finish()
         return out
+
+    def add(self, x: Tensor, residual: Tensor) -> Tensor:
+        launch = self._launch(x.shape[0])
+        out = launch.output(x.shape[-1])
+        launch.program.add(launch.buffer(x), launch.buffer(residual), launch.buffer(out))
+        launch.finish()
+        return out
+
+    def multiply(self, x: Tensor, factor: float) -> Tensor:
+        launch = self._launch(x.shape[0])
+        out = launch.output(x.shape[-1])
+        launch.program.multiply(launch.buffer(x), factor, launch.buffer(out))
+        launch.finish()
+        return out
+
+    def softcap(self, x: Tensor, cap: float) -> Tensor:
+        launch = self._launch(x.shape[0])
+        out = launch.output(x.shape[-1])
+        launch.program.softcap(launch.buffer(x), cap, launch.buffer(out))
+        launch.finish()
+        return out
+
+    def full_width_norm(self, qkv: Tensor, heads: Heads, q_norm: Norm, k_norm: Norm, group: Group) -> Tensor:
+        return self._launch(qkv.shape[0]).call(partial(_full_width_norm, (q_norm, k_norm), group), qkv.shape[1], qkv)
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         launch = self._launch(qkv.shape[0])
         out = launch.output(heads.num_heads * heads.head_dim)
         launch.program.rotate_and_cache(
-            launch.buffer(qkv), _floats(rotary), _native_heads(heads), _array(cache), launch.buffer(out)
+            launch.buffer(qkv), as_floats(rotary), native_heads(heads), as_array(cache), launch.buffer(out)
         )
         launch.finish(window)
         return out
@@ -198,36 +204,23 @@ class KernelOps(Ops):
     def attention(self, q: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         launch = self._launch(q.shape[0])
         out = launch.output(q.shape[-1])
-        launch.program.attention(launch.buffer(q), _native_heads(heads), _array(cache), launch.buffer(out))
+        launch.program.attention(launch.buffer(q), native_heads(heads), as_array(cache), launch.buffer(out))
         launch.finish(window)
         return out
 
     def cutoff(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         out = scores.new_empty(scores.shape[0])
-        self.native_device.cutoff(_dense(scores), _dense(top_k), _dense(top_p), out.numpy())
+        self.native_device.cutoff(as_dense(scores), as_dense(top_k), as_dense(top_p), out.numpy())
         return out
 
     def sample(self, scores: Tensor, noisy: Tensor | None, seeds: Tensor, positions: Tensor) -> Tensor:
         out = scores.new_empty(scores.shape[0], dtype=torch.int64)
-        flags = None if noisy is None else _dense(noisy)
-        self.native_device.sample(_dense(scores), flags, _dense(seeds), _dense(positions), out.numpy())
+        flags = None if noisy is None else as_dense(noisy)
+        self.native_device.sample(as_dense(scores), flags, as_dense(seeds), as_dense(positions), out.numpy())
         return out
 
 
-def native_window(window: Window) -> native.Window:
-    """A checked copy of a window, for `Program.run`."""
-    return native.Window(
-        _dense(window.token_ids),
-        _dense(window.positions),
-        _dense(window.cache_rows),
-        _dense(window.query_starts),
-        _dense(window.context_lens),
-        _dense(window.block_tables),
-        None if window.tree_mask is None else _dense(window.tree_mask),
-    )
-
-
-# NumPy does these copies, since a large one would wake torch's threads, which then spin beside the kernels' own.
+# These use NumPy, since a large torch op would wake torch's threads, which then spin beside the kernels' own.
 def _columns(columns: range, window: Window) -> Tensor:
     assert window.states is not None
     return torch.from_numpy(window.states.float().numpy()[:, columns.start : columns.stop].copy())
@@ -237,24 +230,14 @@ def _concat(*parts: Tensor) -> Tensor:
     return torch.from_numpy(np.concatenate([part.numpy() for part in parts], axis=1))
 
 
-def _array(tensor: Tensor) -> NDArray[Any]:
-    """The tensor's own memory. NumPy has no bfloat16, so the extension takes that as int16."""
-    tensor = tensor.detach()
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _dense(tensor: Tensor) -> NDArray[Any]:
-    return tensor.contiguous().numpy()
-
-
-def _floats(tensor: Tensor) -> NDArray[Any]:
-    return _array(tensor.float().contiguous())
-
-
-def _native_norm(norm: Norm) -> native._Norm:
-    return _floats(norm.weight), norm.eps
-
-
-def _native_heads(heads: Heads) -> native._Heads:
-    q_norm, k_norm = (None if norm is None else _native_norm(norm) for norm in (heads.q_norm, heads.k_norm))
-    return heads.num_heads, heads.num_kv_heads, heads.head_dim, heads.sliding_window, q_norm, k_norm
+def _full_width_norm(norms: tuple[Norm, Norm], group: Group, qkv: Tensor) -> Tensor:
+    """NumPy also sums each row in one fixed order, so a token's bits do not depend on the batch."""
+    out, (q_width, kv_width) = qkv.numpy().copy(), (len(norm.weight) for norm in norms)
+    parts = out[:, :q_width], out[:, q_width : q_width + kv_width]
+    with np.errstate(all="ignore"):  # Values that are not numbers end their own request later.
+        own_means = np.stack([np.square(part).mean(axis=1) for part in parts], axis=1)
+        mean_squares = group.all_reduce(torch.from_numpy(own_means)).numpy() / group.size
+        for part, norm, mean_square in zip(parts, norms, mean_squares.T, strict=True):
+            part /= np.sqrt(mean_square + norm.eps)[:, None]
+            part *= norm.weight.numpy()
+    return torch.from_numpy(out)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import native
-from hwspec.workers.cpu.ops import KernelOps, Launch, native_window
+from hwspec.workers.cpu.launch import Launch, native_window
+from hwspec.workers.cpu.ops import KernelOps
 
 
 class RecordedForward:

@@ -11,8 +11,10 @@ from torch import Tensor
 from hwspec.config import GIB, QUANTIZATIONS
 from hwspec.errors import InvalidInputError
 from hwspec.ops.base import Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.window import Window
 from hwspec.options import is_integer, refusal
+from hwspec.workers.claims import ANY
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 from hwspec.workers.cpu.recording import RecordedForward
@@ -33,9 +35,11 @@ class CPUWorker(ModelWorker):
     Its cache in RAM stands as the "gpu" cache, and there is nothing to swap to. `device_options` takes `num_threads`
     (by default this rank's share of the usable cores) and `instruction_set` (by default the best one here).
 
-    >>> worker = CPUWorker(WorkerConfig("HuggingFaceTB/SmolLM2-135M-Instruct", quantization="int8"))
+    >>> worker = CPUWorker(WorkerConfig(model, quantization="int8"))
     """
 
+    model_features = DENSE_FEATURES
+    model_families = (ANY,)
     device_option_names = ("num_threads", "instruction_set")
     quantizations = QUANTIZATIONS
     _recorded: Callable[[Window], Tensor] | None = None

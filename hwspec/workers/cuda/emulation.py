@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hwspec.config import device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.ops.base import Heads, Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, missing_triton
@@ -123,6 +124,8 @@ class _Resident(Ops):
 
 class _EmulatedOps(_Resident):
     """Torch's ops with the kernels' rules: lengths come from tensors, and padding is neither cached nor attended."""
+
+    model_features = DENSE_FEATURES
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         q, k, v = self.split_and_rotate(qkv, rotary[window.positions], heads)

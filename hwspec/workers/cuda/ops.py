@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.window import Window
 from hwspec.workers.cuda.kernels import attention, rowwise, sampling
 
@@ -20,7 +21,9 @@ KEY_TILE_BYTES = 16384  # keeps a program's keys and values within any GPU's sha
 
 
 class TritonOps(Ops):
-    """A layer in ten launches: four products and six kernels. Also takes the padded windows of `GraphedForward`."""
+    """A plain layer in ten launches: four products and six kernels. Takes `GraphedForward`'s padded windows too."""
+
+    model_features = DENSE_FEATURES
 
     def __init__(self, device: torch.device, dtype: torch.dtype, multiprocessors: int) -> None:
         super().__init__(device, dtype)
@@ -48,10 +51,16 @@ class TritonOps(Ops):
         return out
 
     def activation(self, gate_up: Tensor) -> Tensor:
+        return self._activation(gate_up, gelu=False)
+
+    def gelu_activation(self, gate_up: Tensor) -> Tensor:
+        return self._activation(gate_up, gelu=True)
+
+    def _activation(self, gate_up: Tensor, gelu: bool) -> Tensor:
         tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
         out = gate_up.new_empty(tokens, width)
         grid = tokens, -(-width // ACTIVATION_LANES)
-        self.launch(rowwise.activation, grid, out, gate_up.contiguous(), WIDTH=width, LANES=ACTIVATION_LANES)
+        self.launch(rowwise.activation, grid, out, gate_up.contiguous(), WIDTH=width, LANES=ACTIVATION_LANES, GELU=gelu)
         return out
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
@@ -114,6 +123,8 @@ class TritonOps(Ops):
             DIM_LANES=dim_lanes,
             BLOCK_SIZE=cache.shape[1],
             SLIDING_WINDOW=heads.sliding_window,
+            SCALE=heads.score_scale,
+            SOFTCAP=heads.softcap,
             ROWS=rows,
             ENTRIES=entries,
             num_stages=2,

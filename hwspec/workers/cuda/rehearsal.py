@@ -15,7 +15,7 @@ from hwspec.workers.info import logit_rows
 from hwspec.workers.messages import Admit
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.passes import pass_kinds
-from hwspec.workers.step.runner import logits_at
+from hwspec.workers.step.model import logits_at
 from hwspec.workers.step.slots import Slots
 
 _COSTLIEST = SamplingParams(top_p=0.9, min_p=0.01, repetition_penalty=1.1, logit_bias={0: 1.0}, min_tokens=1)

@@ -12,9 +12,11 @@ from torch import Tensor
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.ops.base import Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.options import refusal
+from hwspec.workers.claims import ANY
 from hwspec.workers.cuda import swap
 from hwspec.workers.cuda.emulation import EmulatedRuntime, InterpreterRuntime
 from hwspec.workers.cuda.graphs import Bucket, GraphedForward, make_buckets
@@ -40,10 +42,12 @@ class CUDAWorker(ModelWorker):
     `device_options` takes `runtime`: "native" (the default), or a stand-in on CPU tensors, "emulated" (torch's ops) or
     "interpreter" (the Triton kernels). A stand-in also takes `memory`, the GiB of the device that it plays.
 
-    >>> worker = CUDAWorker(WorkerConfig("HuggingFaceTB/SmolLM2-1.7B-Instruct", swap_space=4))
+    >>> worker = CUDAWorker(WorkerConfig(model, swap_space=4))
     """
 
     capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True, prompt_embeds=True)
+    model_features = DENSE_FEATURES
+    model_families = (ANY,)
     device_option_names = ("runtime", "memory")
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 128

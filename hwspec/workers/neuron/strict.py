@@ -15,7 +15,7 @@ from hwspec.workers.static.tracing import UnsupportedGraphError
 OPERATORS = frozenset(
     """_softmax _to_copy _unsafe_view add addmm alias any bitwise_not bmm cat clamp clone constant_pad_nd embedding
     expand index_put_ index_select masked_fill mean mm mul ne permute rsqrt select silu slice split split_with_sizes
-    stack sub t transpose unbind unsqueeze view where""".split()  # noqa: SIM905
+    stack sub t tanh transpose unbind unsqueeze view where""".split()  # noqa: SIM905
 )
 COLLECTIVES = frozenset({"all_gather_into_tensor", "all_reduce", "wait_tensor"})
 # That table has many operators fall back to the CPU for int64 and float64.

@@ -13,8 +13,10 @@ from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.ops.base import Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
+from hwspec.workers.claims import ANY
 from hwspec.workers.info import Capabilities, logit_rows
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.neuron.runtime import NativeRuntime, choose_runtime
@@ -39,10 +41,12 @@ class NeuronWorker(ModelWorker):
     host. `device_options` takes `runtime` ("native", or "emulated" for a stand-in on the CPU) and the lists
     `batch_buckets`, `width_buckets` and `context_buckets`. See `docs/neuron.md`.
 
-    >>> worker = NeuronWorker(WorkerConfig("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048, max_num_seqs=4))
+    >>> worker = NeuronWorker(WorkerConfig(model, max_model_len=2048, max_num_seqs=4))
     """
 
     capabilities = Capabilities(trees=True, hidden_states=True, prompt_embeds=True)
+    model_features = DENSE_FEATURES
+    model_families = (ANY,)
     device_option_names = ("runtime", *buckets.OPTIONS)
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 8
@@ -148,7 +152,8 @@ class NeuronWorker(ModelWorker):
         """The largest pass, the logits, blank embeddings and the scratch block. Slots and sampling are on the host."""
         spec, by_kind, block_bytes = self.shard.spec, self._buckets(), self.get_cache_block_size_bytes()
         per_token = 4 * (4 * spec.intermediate_size + (8 + 2 * len(self.state_layers)) * spec.hidden_size)
-        per_entry, per_pair = 16 * spec.num_kv_heads * spec.head_dim, 12 * spec.num_heads
+        is_capped = spec.attention_softcap is not None
+        per_entry, per_pair = 16 * spec.num_kv_heads * spec.head_dim, (12 + 8 * is_capped) * spec.num_heads
         largest = max(
             batch
             * (

@@ -120,7 +120,7 @@ def round_up(size: int, buckets: Sequence[int]) -> int:
     for bucket in buckets:
         if size <= bucket:
             return bucket
-    raise ValueError(f"{size} exceeds the largest Neuron bucket, {buckets[-1]}")
+    raise ValueError(f"{size} exceeds the largest bucket, {buckets[-1]}")
 
 
 def _clip(sizes: Iterable[int], most: int) -> tuple[int, ...]:

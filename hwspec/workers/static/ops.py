@@ -1,13 +1,15 @@
-"""The decoder's ops with fixed shapes, int32 indices and only operators that Neuron documents."""
+"""The decoder's ops with fixed shapes, int32 indices and few operators, so that any compiler can take them."""
 
 from __future__ import annotations
 
+import math
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.features import DENSE_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.workers.static.padding import PaddedWindow
@@ -17,6 +19,8 @@ _functional = torch.ops._c10d_functional  # collectives that return their result
 
 class StaticOps(Ops):
     """Ops over a `PaddedWindow`, which the decoder passes on unread, and a cache with one block per sequence."""
+
+    model_features = DENSE_FEATURES
 
     def __init__(self, device: torch.device, dtype: torch.dtype, process_group: str | None = None) -> None:
         super().__init__(device, dtype)
@@ -41,6 +45,13 @@ class StaticOps(Ops):
         wide = x.float()
         return (wide * ((wide * wide).mean(dim=-1, keepdim=True) + norm.eps).rsqrt()).to(x.dtype) * norm.weight
 
+    def gelu_activation(self, gate_up: Tensor) -> Tensor:
+        # Written out, since a compiler's own GELU may be another approximation than the model's.
+        gate, up = gate_up.chunk(2, dim=-1)
+        x = gate.float()
+        inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
+        return (x * 0.5 * (inner.tanh() + 1)).to(up.dtype) * up
+
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         padded = cast(PaddedWindow, window)
         q, k, v = self.split_and_rotate(qkv, rotary.index_select(0, padded.positions), heads)
@@ -58,8 +69,10 @@ class StaticOps(Ops):
 
         # The heads that share keys become more rows of one product, so that keys are not repeated.
         grouped = (batch, heads.num_kv_heads, heads.num_heads // heads.num_kv_heads, width, -1)
-        queries = (q * heads.head_dim**-0.5).view(batch, width, *grouped[1:3], -1).permute(0, 2, 3, 1, 4)
+        queries = (q * heads.score_scale).view(batch, width, *grouped[1:3], -1).permute(0, 2, 3, 1, 4)
         scores = (queries.flatten(2, 3) @ k.transpose(2, 3)).float().view(grouped)
+        if heads.softcap is not None:
+            scores = self.softcap(scores, heads.softcap)
         # Not -inf, which would make NaN of padding, since that sees nothing.
         weights = scores.masked_fill(~visible[:, None, None], torch.finfo(torch.float32).min).softmax(dim=-1)
         out = (weights.to(v.dtype).flatten(2, 3) @ v).view(grouped)

@@ -31,7 +31,7 @@ class Program:
         return len(self._compiled)
 
     def warm_up(self, inputs: object) -> None:
-        """Compile for the shape of `inputs`, and run them to the end, since Neuron compiles in the background."""
+        """Compile for the shape of `inputs`, and run them to the end, since a runtime may compile in the background."""
         outline, _ = take_apart(inputs)
         self._compiled[outline] = self._compiler(trace(self._function, self._state, outline, self._device))
         self(inputs).cpu()
@@ -42,5 +42,5 @@ class Program:
         outline, tensors = take_apart(inputs)
         if (compiled := self._compiled.get(outline)) is None:
             shapes = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in outline.tensors)
-            raise RuntimeError(f"no Neuron graph was compiled at start for inputs of {shapes}")
+            raise RuntimeError(f"no graph was compiled at start for inputs of {shapes}")
         return compiled(*self._resident, *(tensor.to(self._device) for tensor in tensors))

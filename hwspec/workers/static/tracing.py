@@ -24,7 +24,7 @@ _TRACING = threading.Lock()
 
 
 class UnsupportedGraphError(RuntimeError):
-    """A function needs an operator, a dtype or a shape that Neuron is not known to compile."""
+    """A function needs an operator, a dtype or a shape that the compiler is not known to take."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def trace(function: Callable[[Any, Any], Tensor], state: Outline, inputs: Outlin
             with _Recorder(fakes) as recorder:
                 result = function(*arguments)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
-            message = f"a Neuron graph cannot depend on a tensor's values, as {error.func} does"
+            message = f"a traced graph cannot depend on a tensor's values, as {error.func} does"
             raise UnsupportedGraphError(message) from error
     return recorder.finish(result)
 
@@ -109,7 +109,7 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._nodes:
-            raise UnsupportedGraphError("a Neuron graph is shared between workers, so every tensor must be an input")
+            raise UnsupportedGraphError("a traced graph is shared between workers, so every tensor must be an input")
         return self._nodes[id(value)]
 
 

@@ -9,15 +9,18 @@ from dataclasses import dataclass, fields
 import numpy as np
 from torch import Tensor
 
+from hwspec.ops.window import Window
 from hwspec.sampling.sampler import Rows, Sampler
-from hwspec.workers.messages import Work
+from hwspec.workers.messages import SequenceEvent, Work
 from hwspec.workers.step.slots import Slots
 from hwspec.workers.step.tree import Tree
+
+NONE = -1  # in an array of indices: there is none for this row
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's `Work` as host arrays, each [B]."""
+    """A step's `Work` as host arrays, with a row for each of its B sequences. `Work` describes the fields."""
 
     slot: np.ndarray
     num_tokens: np.ndarray
@@ -25,13 +28,16 @@ class Batch:
     samples: np.ndarray
     num_draft_inputs: np.ndarray
     max_draft: np.ndarray
-    max_lookup: np.ndarray
-    stop_below: np.ndarray
-    head_follows: np.ndarray
+    min_confidence: np.ndarray
+    draft_follows: np.ndarray
+    max_free: np.ndarray  # [B, free sources], with no columns in a step that asks none of them
 
     @classmethod
     def of(cls, work: Sequence[Work]) -> Batch:
-        return cls(*(np.array([getattr(item, field.name) for item in work]) for field in fields(cls)))
+        names = [field.name for field in fields(cls) if field.name != "max_free"]
+        unasked = (0,) * max(len(item.max_free) for item in work)
+        max_free = np.array([item.max_free or unasked for item in work], dtype=np.int64)
+        return cls(**{name: np.array([getattr(item, name) for item in work]) for name in names}, max_free=max_free)
 
     @property
     def starts(self) -> np.ndarray:
@@ -41,7 +47,15 @@ class Batch:
     @property
     def speculates(self) -> bool:
         """False for a plain step, which proposes nothing."""
-        return bool((self.num_draft_inputs | self.max_draft | self.max_lookup).any())
+        return bool((self.num_draft_inputs | self.max_draft).any() or self.max_free.any())
+
+
+@dataclass(frozen=True)
+class DraftProbs:
+    """The distributions that draft tokens were drawn from, which rejection sampling needs."""
+
+    values: Tensor  # [any, V] device
+    first: np.ndarray  # [B] host; where each batch row's distributions start in `values`, or NONE if it was not drawn
 
 
 @dataclass(frozen=True)
@@ -50,43 +64,51 @@ class Draft:
 
     widths: np.ndarray  # [B] host; the tokens that the target scores
     counts: Tensor  # [B] device; how many of those are real: in a chain, the first so many
-    probs: Tensor | None = None  # [sum(widths), V] what each was drawn from; None if it was certain or goes unused
+    probs: DraftProbs | None = None  # None if no token was drawn at random, or the acceptance rule has no use for them
     tree: Tree | None = None
-    looked_up: np.ndarray | None = None  # [B] host bool; where an n-gram match took a draft model's place
+    free_source: np.ndarray | None = None  # [B] host; which free source gave each row's draft, or NONE
 
 
 @dataclass(frozen=True)
-class Verified:
-    """The target's pass, once its draft has been judged. Each row kept its known tokens and then its accepted path."""
+class TargetPass:
+    """The target's pass over each row's known tokens and its draft."""
 
+    window: Window
     hidden: Tensor  # [T, any width] what `forward` returned
     first_rows: np.ndarray  # [B] host; where each batch row starts in it
-    starts: Tensor  # [B] the position of the token there
+    starts: Tensor  # [B] device; the position of the token there
     most_kept: np.ndarray  # [B] host; the known tokens and one for each level of the draft
-    # Only after a tree. [T]: the rows of `hidden`, reordered so that accepted nodes follow each other.
-    order: Tensor | None = None
+    # These two are set once a tree has been verified.
+    order: Tensor | None = None  # [T] device; the rows of `hidden`, reordered so that accepted nodes follow each other
     moves: tuple[Tensor, Tensor] | None = None  # the arguments of the target's `move_kv`, if it was called
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The draft token, if any, that stands at each of N scored positions."""
+    """The draft token, if any, that stands at each of N scored positions. All are on the device."""
 
     tokens: Tensor  # [N]
     valid: Tensor  # [N] bool
-    probs: Tensor | None  # [N, V]
+    probs: Tensor | None = None  # [N, V] what each was drawn from; None if all were certain
+    drawn: Tensor | None = None  # [N] bool, with `probs`; False where the token was certain, and its row means nothing
+
+    def __getitem__(self, part: slice) -> Candidates:
+        return Candidates(self.tokens[part], self.valid[part])
 
 
 # Chooses the target's token at each position from its scores. A draft token is accepted where the two are equal.
 AcceptanceRule = Callable[[Sampler, Tensor, Rows, Candidates], Tensor]
 
 
-class Proposer(ABC):
-    """Proposes tokens for a whole batch, before the target's pass."""
+class DraftSource(ABC):
+    """Proposes tokens for a whole batch, as tensor work on the slots. Users' proposers come in through an adapter."""
+
+    def hear(self, events: Sequence[SequenceEvent]) -> None:  # noqa: B027 (optional)
+        """Called before a step's `propose`, if the proposer's traits say that it listens."""
 
     @abstractmethod
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
         """Compute each row's `num_draft_inputs`, then propose up to its `max_draft` tokens."""
 
-    def observe(self, batch: Batch, slots: Slots, verified: Verified) -> None:  # noqa: B027 (optional)
+    def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:  # noqa: B027 (optional)
         """Called after the target's pass, once `slots` has advanced over what was accepted."""

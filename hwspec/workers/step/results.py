@@ -13,40 +13,66 @@ from hwspec.workers.step.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
+class ResultTensors:
+    """What a step leaves on the device for the driver. N is the number of tokens that the target chose."""
+
+    accepted: Tensor  # [B] draft tokens
+    drafted: Tensor  # [B] real draft tokens
+    draft_computed: Tensor  # [B]
+    tokens: Tensor  # [N] packed
+    logprobs: LogprobRows | None  # of `tokens`
+    prompt_logprobs: LogprobRows | None
+
+    def download(
+        self, start: Callable[[Sequence[Tensor]], Callable[[], Sequence[Tensor]]]
+    ) -> Callable[[], ResultTensors]:
+        """Start one copy of them all with `ModelWorker.download`. The function returned waits for it."""
+        counts_and_tokens = self.accepted, self.drafted, self.draft_computed, self.tokens
+        wait = start([*counts_and_tokens, *(self.logprobs or ()), *(self.prompt_logprobs or ())])
+        has_logprobs, has_prompt_logprobs = bool(self.logprobs), bool(self.prompt_logprobs)
+
+        def on_host() -> ResultTensors:
+            accepted, drafted, draft_computed, tokens, *rest = wait()
+            size = len(LogprobRows._fields)
+            logprobs = LogprobRows(*rest[:size]) if has_logprobs else None
+            prompt_logprobs = LogprobRows(*rest[-size:]) if has_prompt_logprobs else None
+            return ResultTensors(accepted, drafted, draft_computed, tokens, logprobs, prompt_logprobs)
+
+        return on_host
+
+
+@dataclass(frozen=True)
 class PendingResult:
     """A submitted step: what the host knew then, and the way to the rest."""
 
     sequences: Sequence[Admit]  # [B]
     num_scored: Sequence[int]  # [B] rows of the packed tokens and logprobs
     num_prompt_rows: Sequence[int]  # [B] rows of the packed prompt logprobs
-    looked_up: Sequence[bool]  # [B]
-    has_logprobs: bool
+    free_sources: Sequence[int | None]  # [B]
     stopwatch: Stopwatch  # marked before and after proposing, and at the end
-    # Waits, and gives: accepted [B], drafted [B], draft_computed [B], the packed tokens, then the tensors of a
-    # `LogprobRows` for those tokens and of another for the prompts, each only if it was asked for.
-    download: Callable[[], Sequence[Tensor]]
+    wait_for_tensors: Callable[[], ResultTensors]
 
     def wait(self) -> StepResult:
-        tensors = self.download()
-        accepted, drafted, draft_computed, tokens = (tensor.tolist() for tensor in tensors[:4])
-        results = []
+        host = self.wait_for_tensors()
+        accepted, drafted, draft_computed = host.accepted.tolist(), host.drafted.tolist(), host.draft_computed.tolist()
+        tokens, results = host.tokens.tolist(), []
         row = prompt_row = 0
         for index, sequence in enumerate(self.sequences):
             params, num_prompt_rows = sequence.params, self.num_prompt_rows[index]
             kept = slice(row, row + min(accepted[index] + 1, self.num_scored[index]))
             logprobs = prompt_logprobs = None
-            if self.has_logprobs and params.logprobs is not None:
-                logprobs = _unpack(LogprobRows(*tensors[4:7]), kept, params.logprobs)
-            if num_prompt_rows and params.prompt_logprobs is not None:
+            if host.logprobs and params.logprobs is not None:
+                logprobs = _unpack(host.logprobs, kept, params.logprobs)
+            if host.prompt_logprobs and num_prompt_rows and params.prompt_logprobs is not None:
                 rows = slice(prompt_row, prompt_row + num_prompt_rows)
-                prompt_logprobs = _unpack(LogprobRows(*tensors[-3:]), rows, params.prompt_logprobs)
+                prompt_logprobs = _unpack(host.prompt_logprobs, rows, params.prompt_logprobs)
             results.append(
                 WorkResult(
                     sequence_id=sequence.sequence_id,
                     token_ids=tokens[kept],
                     draft_width=max(self.num_scored[index] - 1, 0),
                     num_drafted=drafted[index],
-                    looked_up=self.looked_up[index],
+                    free_source=self.free_sources[index],
                     num_draft_computed=draft_computed[index],
                     logprobs=logprobs,
                     prompt_logprobs=prompt_logprobs,
@@ -54,8 +80,8 @@ class PendingResult:
             )
             row += self.num_scored[index]
             prompt_row += num_prompt_rows
-        laps = self.stopwatch.laps()
-        return StepResult(results, sum(laps), laps[1])
+        before, proposing, after = self.stopwatch.laps()
+        return StepResult(results, seconds=before + proposing + after, draft_seconds=proposing)
 
 
 def _unpack(packed: LogprobRows, rows: slice, top: int) -> list[TokenLogprobs]:

@@ -15,6 +15,7 @@ from hwspec.ops.window import Window
 from hwspec.sampling.sampler import Sampler, lazy_zeros
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Admit, Work
+from hwspec.workers.step.indices import Indices, spread
 
 
 class Slots:
@@ -27,7 +28,7 @@ class Slots:
     def __init__(self, info: WorkerInfo, ops: Ops, to_device: Callable[[Tensor], Tensor]) -> None:
         count, device = info.max_num_seqs, ops.device
         self.block_size = info.block_size
-        self.on_host = device.type == "cpu"
+        self.on_host = self.is_host(device)  # if so, reading a value waits for nothing
         self.tokens = lazy_zeros((count, info.max_model_len), "int64", device)
         self.block_tables = lazy_zeros((count, -(-info.max_model_len // info.block_size)), "int64", device)
         self._counters = torch.zeros(3, count, dtype=torch.int64, device=device)
@@ -38,25 +39,34 @@ class Slots:
         self._to_device = to_device
 
     @staticmethod
+    def is_host(device: torch.device) -> bool:
+        return device.type == "cpu"
+
+    @staticmethod
     def size_bytes(info: WorkerInfo) -> int:
         """The memory of a full table, the sampler's included."""
         return info.max_num_seqs * (
             8 * info.max_model_len * (info.block_size + 1) // info.block_size + 5 * info.vocab_size
         )
 
-    def upload(self, *arrays: np.ndarray | Sequence[int]) -> Sequence[Tensor]:
-        """One-dimensional host integers as int64 tensors beside the slots, in a single copy."""
-        joined = np.concatenate(arrays, dtype=np.int64, casting="unsafe")
-        return self._to_device(torch.from_numpy(joined)).split_with_sizes([len(array) for array in arrays])
+    def upload(self, **arrays: np.ndarray | Sequence[int]) -> Indices:
+        """One-dimensional host integers as int64 tensors beside the slots. They share one copy, as each costs a launch.
+
+        >>> on_device = slots.upload(slot=[4, 7], width=[1, 3])
+        >>> slots.lengths[on_device.slot] + on_device.width
+        """
+        joined = np.concatenate(list(arrays.values()), dtype=np.int64, casting="unsafe")
+        parts = self._to_device(torch.from_numpy(joined)).split_with_sizes([len(array) for array in arrays.values()])
+        return Indices(dict(zip(arrays, parts, strict=True)))
 
     def release(self, slot: int) -> None:
         del self.admitted[slot]
 
     def admit(self, admit: Admit) -> None:
         slot, length = admit.slot, len(admit.token_ids)
-        tokens, counters = self.upload(admit.token_ids, (length, admit.num_computed, admit.num_draft_computed))
-        self.tokens[slot, :length] = tokens
-        self._counters[:, slot] = counters
+        given = self.upload(tokens=admit.token_ids, counters=(length, admit.num_computed, admit.num_draft_computed))
+        self.tokens[slot, :length] = given.tokens
+        self._counters[:, slot] = given.counters
         placeholders = admit.num_prompt_tokens if admit.embeds and not admit.embeds.has_token_ids else 0
         self.sampler.admit(slot, admit.params, admit.seed, admit.num_prompt_tokens, placeholders)
         self.admitted[slot] = admit
@@ -64,8 +74,9 @@ class Slots:
     def extend_tables(self, work: Sequence[Work]) -> None:
         entries = [(item.slot, *entry) for item in work for entry in enumerate(item.new_blocks, item.first_new_block)]
         if entries:
-            slots, indices, blocks = self.upload(*zip(*entries, strict=True))
-            self.block_tables[slots, indices] = blocks
+            slots, columns, blocks = zip(*entries, strict=True)
+            new = self.upload(slot=slots, column=columns, block=blocks)
+            self.block_tables[new.slot, new.column] = new.block
 
     def cache_rows(self, slots: Tensor, entries: Tensor) -> Tensor:
         """Where these entries of these slots are in the cache."""
@@ -78,17 +89,22 @@ class Slots:
         """The window of `widths[i]` entries of `slots[i]` from `starts[i]` on, each with the token `shift` after it."""
         query_lens = tuple(widths.tolist())
         owner, offset = spread(widths)
-        rows, lens, query_starts, token_slots, owners, offsets = self.upload(
-            slots, widths, list(accumulate(query_lens, initial=0)), slots[owner], owner, offset
+        index = self.upload(
+            slot=slots,
+            width=widths,
+            query_starts=list(accumulate(query_lens, initial=0)),
+            token_slot=slots[owner],
+            token_owner=owner,
+            token_offset=offset,
         )
-        positions = starts[owners] + offsets
+        positions = starts[index.token_owner] + index.token_offset
         return Window(
-            token_ids=self.tokens[token_slots, positions + shift if shift else positions],
+            token_ids=self.tokens[index.token_slot, positions + shift if shift else positions],
             positions=positions,
-            cache_rows=self.cache_rows(token_slots, positions),
-            query_starts=query_starts,
-            context_lens=starts + lens,
-            block_tables=self.block_tables[rows, : -(-max_context_len // self.block_size)],
+            cache_rows=self.cache_rows(index.token_slot, positions),
+            query_starts=index.query_starts,
+            context_lens=starts + index.width,
+            block_tables=self.block_tables[index.slot, : -(-max_context_len // self.block_size)],
             query_lens=query_lens,
             max_context_len=max_context_len,
         )
@@ -112,9 +128,3 @@ class Slots:
         dense[mask] = np.concatenate(rows)
         on_device = [self._to_device(torch.from_numpy(array)) for array in (dense, mask)]
         return replace(window, embeds=on_device[0], embeds_mask=on_device[1])
-
-
-def spread(widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For runs of these widths laid end to end: each element's run, and its offset within it."""
-    owner = np.repeat(np.arange(len(widths)), widths)
-    return owner, np.arange(len(owner)) - (np.cumsum(widths) - widths)[owner]

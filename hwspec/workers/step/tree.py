@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from hwspec.ops.window import Window
-from hwspec.workers.step.slots import Slots, spread
+from hwspec.workers.step.indices import spread
+from hwspec.workers.step.slots import Slots
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,18 @@ class Tree:
             lineage[:, level] |= lineage.gather(1, self.parents[:, level, None].expand(-1, -1, width))
         return lineage
 
-    def shape(self, window: Window, slots: Slots, rows: np.ndarray, num_nodes: np.ndarray) -> Window:
+    def apply_to(self, window: Window, slots: Slots, rows: np.ndarray, num_nodes: np.ndarray) -> Window:
         """Give nodes their positions and mask. The context of the window's sequence i, which is batch row `rows[i]`,
         ends with that row's first `num_nodes[i]` nodes."""
         widths, columns = np.array(window.query_lens), int(num_nodes.max())
         owner, offset = spread(widths)
         node = np.maximum(offset + (num_nodes - widths)[owner], -1)  # -1 for a known token
-        lift = np.where(node < 0, 0, node - node // self.topk)
-        owners, nodes, lifts, first = slots.upload(rows[owner], node, lift, (num_nodes - columns)[owner])
-        column_nodes = first[:, None] + torch.arange(columns, device=first.device)
-        on_path = self.ancestors[owners, nodes.clamp(min=0)].gather(1, column_nodes.clamp(min=0))
-        return replace(window, positions=window.positions - lifts, tree_mask=on_path | (column_nodes < 0))
+        # Siblings share a position, so a node's position is lower than its cache entry by this much.
+        setback = np.where(node < 0, 0, node - node // self.topk)
+        token = slots.upload(row=rows[owner], node=node, setback=setback, first_column=(num_nodes - columns)[owner])
+        column_nodes = token.first_column[:, None] + torch.arange(columns, device=token.node.device)
+        on_path = self.ancestors[token.row, token.node.clamp(min=0)].gather(1, column_nodes.clamp(min=0))
+        return replace(window, positions=window.positions - token.setback, tree_mask=on_path | (column_nodes < 0))
 
     def accepted_path(self, proposed: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """How many levels each row accepts, [B], and its node on each level, [B, W / topk].

@@ -69,7 +69,7 @@ def test_a_batch_that_fills_the_device_tries_no_draft_or_lookup(make_llm, target
     executor = Priced(CPUWorker(WorkerConfig(target)), draft)
     llm = make_llm(executor)
     llm.generate([tiny.prompt(6, seed) for seed in range(8)], greedy(max_tokens=40))
-    assert not any(work.max_draft or work.max_lookup for step, _ in executor.steps for work in step.work)
+    assert not any(work.max_draft or work.max_free for step, _ in executor.steps for work in step.work)
     assert llm.generate(tiny.prompt(6), greedy(max_tokens=40))[0].metrics.num_drafts > 5
 
 
@@ -111,7 +111,7 @@ def test_a_strong_match_replaces_the_draft_model_and_runs_longer(make_llm, targe
     executor = Priced(Reciter(WorkerConfig(target), passage * 2), useless, free=17)
     llm = make_llm(executor, async_scheduling=overlap)
     assert tokens(llm.generate({"prompt_token_ids": passage}, greedy(max_tokens=100))) == [passage]
-    assert max(len(each.token_ids) for results in executor.results for each in results if each.looked_up) > 9
+    assert max(len(each.token_ids) for results in executor.results for each in results if each.free_source == 0) > 9
     assert len(executor.results) < 25
 
 
@@ -150,7 +150,7 @@ def test_the_default_is_auto_but_rejection_needs_a_fixed_length(make_llm, draft)
 def test_a_chain_ends_where_the_draft_is_too_unsure(make_llm, target, size):
     class Cautious(ThreadExecutor):
         def submit(self, step):
-            super().submit(replace(step, work=tuple(replace(work, stop_below=0.1) for work in step.work)))
+            super().submit(replace(step, work=tuple(replace(work, min_confidence=0.1) for work in step.work)))
 
     pair = [CPUWorker(WorkerConfig(target)) for _ in range(2)]
     llm, prompt = make_llm(Cautious(SpecDecodeWorker.create(*pair, num_speculative_tokens=8), size)), tiny.prompt(5)

@@ -13,11 +13,11 @@ from huggingface_hub import errors
 
 from hwspec import InvalidInputError
 from hwspec.models.drafters.eagle.layouts import read_head_spec
-from hwspec.models.spec import read_spec
+from hwspec.models.families.reading import read_spec
 from hwspec.source import Source
 from tests import heads, tiny
 from tests.models.drafters.test_eagle_network import assert_matches, deep, head_worker, start, unrolled  # noqa: F401
-from tests.models.test_decoder import edit_config
+from tests.models.logits import edit_config
 
 # ruff: noqa: F811 (`deep` is an imported fixture)
 IDS = "eagle_aux_hidden_state_layer_ids"

@@ -59,11 +59,11 @@ void run_matrix(const std::string& name, Format format) {
     print("linear-" + name + "/chunked", out);
 }
 
-void run_attention(const std::string& name, Type type, Index sliding_window) {
+void run_attention(const std::string& name, Type type, Index sliding_window, float softcap = 0) {
     const Index tokens = 91, dim = 86, num_heads = 2, q_width = num_heads * dim, qkv_width = q_width + 2 * dim;
     const Floats qkv = random_floats(tokens * qkv_width), rotary = random_floats(tokens * dim);
     const Floats weight = random_floats(dim);
-    const Heads heads{num_heads, 1, dim, sliding_window, {weight.data(), 1e-5f}, {}};
+    const Heads heads{num_heads, 1, dim, sliding_window, {weight.data(), 1e-5f}, {}, 0.11f, softcap};
     for (const bool chunked : {false, true}) {
         const Index block_size = chunked ? 3 : 32, blocks = tokens / block_size + 1;
         std::vector<std::uint32_t> entries(blocks * block_size * 2 * dim, 0xFFFFFFFF);  // NaN in every type
@@ -95,8 +95,16 @@ void run_rowwise() {
     print("sum", x);
     print("norm", out);
     for (float& value : gate_up) value *= 10;
-    kernels.activation(2, gate_up.data(), tokens, width, out.data());
+    kernels.activation(2, Gate::silu, gate_up.data(), tokens, width, out.data());
     print("activation", out);
+    kernels.activation(2, Gate::gelu, gate_up.data(), tokens, width, out.data());
+    print("gelu", out);
+    kernels.add(2, x.data(), addend.data(), tokens * width, out.data());
+    print("add", out);
+    kernels.multiply(2, x.data(), tokens * width, 0.3f, out.data());
+    print("multiply", out);
+    kernels.softcap(2, gate_up.data(), tokens * width, 5.0f, out.data());
+    print("softcap", out);
 }
 
 void run_sampling() {
@@ -128,6 +136,7 @@ int main() {
     run_attention("float32", Type::float32, 0);
     run_attention("bfloat16", Type::bfloat16, 37);
     run_attention("float16", Type::float16, 0);
+    run_attention("capped", Type::float32, 37, 0.5f);
     run_rowwise();
     run_sampling();
 }

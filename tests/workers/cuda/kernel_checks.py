@@ -16,15 +16,16 @@ from hwspec.models.decoder import Decoder
 from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
 from hwspec.models.drafters.eagle.layouts import read_head_spec
 from hwspec.models.drafters.eagle.network import Head
-from hwspec.models.spec import read_spec
+from hwspec.models.families.reading import read_spec
 from hwspec.models.weights.checkpoint import Checkpoint
+from hwspec.models.weights.stored import StoredWeights
 from hwspec.ops import noise
 from hwspec.ops.base import Heads, Norm, Ops
 from hwspec.ops.window import Window
 from hwspec.source import Source
 from hwspec.workers.cuda.kernels.sampling import gumbel
 from hwspec.workers.cuda.ops import TritonOps
-from tests import tiny
+from tests import families, tiny
 from tests.heads import make_head
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -113,6 +114,21 @@ def model_passes(device, method):
 def activation(device, dtype):
     rig = Rig(device, dtype)
     rig.compare("activation", rig.random(2, 2 * 1100))
+    rig.compare("gelu_activation", 3 * rig.random(2, 2 * 1100))
+
+
+def family(device, name):
+    """A whole pass, in which the kernels meet the default ops that some features run on."""
+    rig = Rig(device)
+    with TemporaryDirectory() as folder:
+        source = Source(tiny.save(folder, families.make_model(name), tokenizer=None))
+        spec = read_spec(source.fetch())
+        read = StoredWeights(Checkpoint(source), spec).read
+        ours, torchs = (Decoder(spec, ops, read, 8) for ops in (rig.ours, rig.torchs))
+    window, cache = rig.scene(torchs.layers[0].heads, 4, (2,), (5,))
+    found = ours.logits(ours.forward(rig.moved(window), [rig.moved(cache) for _ in ours.layers]))
+    expected = torchs.logits(torchs.forward(window, [cache.clone() for _ in torchs.layers]))
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def rotary(device, dtype, head_norms):
@@ -202,6 +218,10 @@ CHECKS = {
     "a prompt in bfloat16": _attention(Heads(4, 1, 32), 128, (35,), (80,), dtype=BF16),
     "a split context in float16": _attention(Heads(4, 2, 16), 16, (1,), (150,), dtype=F16, multiprocessors=4),
     "a sliding window": _attention(Heads(2, 1, 16, 70), 4, (9, 3), (200, 4), multiprocessors=4),
+    "a scale": _attention(Heads(4, 1, 16, scale=0.6), 4, (3, 1), (70, 4)),
+    "a soft cap": _attention(Heads(4, 1, 16, 40, scale=0.6, softcap=2.0), 4, (3, 1), (200, 4), multiprocessors=4),
+    "a soft cap in bfloat16": _attention(Heads(4, 1, 32, softcap=50.0), 16, (35,), (80,), dtype=BF16),
+    **{f"a pass of {name}": partial(family, name=name) for name in ("gemma2", "olmo2")},
     "a tree": _attention(Heads(4, 1, 16), 4, (7, 2), (68, 4), multiprocessors=4, tree=True),
     "a tree in a short sliding window": _attention(Heads(4, 1, 16, 2), 4, (7, 2), (68, 4), tree=True),
     "a tree in a long sliding window": _attention(Heads(4, 1, 16, 12), 4, (7, 2), (68, 4), tree=True),

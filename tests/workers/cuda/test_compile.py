@@ -98,3 +98,11 @@ def test_odd_shapes_trees_and_sliding_windows_compile_in_float32_without_tf32(ar
     ops.run(Heads(9, 3, 40, 4096, norm, norm), 576, 264, tokens=7, tree=True)
     ops.check()
     assert not re.search(r"mma\.|\.tf32", ops.ptx("attend"))
+
+
+def test_soft_caps_gelu_and_wide_attention_heads_compile(architecture):
+    ops = CompilingOps(torch.bfloat16)
+    ops.run(Heads(16, 8, 256, 4096, scale=1 / 16, softcap=50.0), 3584, 256000, tokens=100)
+    ops.gelu_activation(torch.empty(100, 2 * 14336, dtype=torch.bfloat16))
+    ops.check()
+    assert len(ops.built["activation"]) == 2

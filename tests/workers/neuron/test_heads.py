@@ -8,7 +8,8 @@ import torch
 from hwspec import LocalExecutor, WorkerConfig
 from hwspec.models.drafters.eagle.layouts import read_head_spec
 from hwspec.source import Source
-from hwspec.workers.neuron import NeuronWorker, program
+from hwspec.workers.neuron import NeuronWorker
+from hwspec.workers.static import program
 from hwspec.workers.static.buckets import Buckets
 from hwspec.workers.static.model import buckets_by_kind
 from tests import tiny

@@ -4,7 +4,8 @@ import pickle
 import pytest
 
 from hwspec import LLM, SamplingParams, WorkerConfig
-from hwspec.workers.neuron import NeuronWorker, program
+from hwspec.workers.neuron import NeuronWorker
+from hwspec.workers.static import program
 from tests import tiny
 from tests.workers.neuron.harness import LIMITS, ONE_SHAPE, TWO_CONTEXTS, start, text, window
 from tests.workers.neuron.options import EMULATED

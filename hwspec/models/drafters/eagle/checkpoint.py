@@ -12,7 +12,9 @@ from torch import Tensor
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.models.families.reading import read_spec
 from hwspec.models.weights.checkpoint import FLOATS, Checkpoint, DummyCheckpoint
+from hwspec.models.weights.stored import StoredWeights
 from hwspec.source import Source
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
@@ -88,15 +90,17 @@ class HeadCheckpoint:
             return torch.ones(spec.hidden_size)
         if self._target is None:
             return DummyCheckpoint(spec).read(name, *part)
-        # A tied target stores no output head, and one that it does store counts, as it does for the target itself.
-        stored = name if name in self._target.shapes else EMBEDDING
+        # A tied target stores no lm_head. One that it does store counts, as it does for the target itself.
+        stored = name if self._target.stores_lm_head() else EMBEDDING
         if name == OUTPUT and spec.draft_token_ids is not None:
             return self._target.read(stored)[list(spec.draft_token_ids)][part].contiguous()
         return self._target.read(stored, *part)
 
     @cached_property
-    def _target(self) -> Checkpoint | None:
-        return Checkpoint(self._spec.lender) if self._spec.lender else None
+    def _target(self) -> StoredWeights | None:
+        if (lender := self._spec.lender) is None:
+            return None
+        return StoredWeights(Checkpoint(lender), read_spec(lender.fetch("config.json")))
 
 
 class _Pickle:

@@ -9,13 +9,17 @@ from typing import Any
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.spec import HEAD_METHODS
-from hwspec.models.spec import ARCHITECTURES, ModelSpec, parse_spec
+from hwspec.models.families.reading import parse_spec
+from hwspec.models.families.registry import BASIC_FAMILIES, all_families
+from hwspec.models.spec import ModelSpec
 from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# The families whose layers a head may have, by architecture.
+_FAMILIES = {all_families()[name].architecture: name for name in BASIC_FAMILIES}
 # The authors keep the family's name. SGLang puts Eagle or Eagle3 after it, and vLLM before it.
-_ARCHITECTURE = re.compile(rf"(Eagle3?)?({'|'.join(ARCHITECTURES)})(Eagle3?)?")
+_ARCHITECTURE = re.compile(rf"(Eagle3?)?({'|'.join(_FAMILIES)})(Eagle3?)?")
 
 
 class HeadConfig:
@@ -56,8 +60,12 @@ class HeadConfig:
         """The shape of `count` layers. RoPE is the head's own, so an absent `rope_theta` is 10000."""
         layer = self._section("transformer_layer_config") or self._raw
         family = layer.get("model_type") or "llama"
-        if family not in ARCHITECTURES.values() and (named := _ARCHITECTURE.fullmatch(self._architectures)):
-            family = ARCHITECTURES[named[2]]
+        if family not in BASIC_FAMILIES and (named := _ARCHITECTURE.fullmatch(self._architectures)):
+            family = _FAMILIES[named[2]]
+        if family not in BASIC_FAMILIES:
+            raise InvalidInputError(
+                f"{self._path}: a head with layers of {family!r} is not supported; supported: {', '.join(_FAMILIES)}"
+            )
         for name in ("hidden_size", "intermediate_size", "num_attention_heads"):
             if layer.get(name) is None:  # transformers would fill in those of a 7B model
                 raise InvalidInputError(f"{self._path} has no {name}")

@@ -10,8 +10,9 @@ from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.checkpoint import EMBEDDING, OUTPUT, HeadTensors
 from hwspec.models.drafters.eagle.config import HeadConfig
 from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec, default_state_layers
-from hwspec.models.spec import ARCHITECTURES, MAX_LAYERS, ModelSpec
-from hwspec.source import Source, read_json
+from hwspec.models.families.registry import all_families
+from hwspec.models.spec import MAX_LAYERS, ModelSpec
+from hwspec.source import Source
 
 
 def read_head_spec(
@@ -47,7 +48,7 @@ def read_head_spec(
     else:
         spec = _from_tensors(config, tensors, target)
         tensors.check_names(spec)
-    mismatch = _shape_mismatch(config, spec, tensors, target) or _family_mismatch(config, lender)
+    mismatch = _shape_mismatch(config, spec, tensors, target) or _family_mismatch(config, target, lender)
     if mismatch:
         made_for = f" ({name!r})" if (name := config.target_name()) else ""
         raise InvalidInputError(
@@ -140,14 +141,12 @@ def _shape_mismatch(config: HeadConfig, spec: HeadSpec, tensors: HeadTensors | N
     return None
 
 
-def _family_mismatch(config: HeadConfig, lender: Source) -> str | None:
+def _family_mismatch(config: HeadConfig, target: ModelSpec, lender: Source) -> str | None:
     """Llama 2 and Mistral agree in every size. A name decides nothing, since fine-tunes and copies have their own."""
     wanted = config.target_architectures()
     if not wanted or config.target_name() == lender.name:
         return None
-    raw = read_json(lender.fetch("config.json") / "config.json")
-    actual = (raw.get("architectures") or [raw.get("model_type")])[0]
-    if ARCHITECTURES.get(actual, actual) in map(ARCHITECTURES.get, wanted):
+    if (actual := all_families()[target.model_type].architecture) in wanted:
         return None
     return f"it needs the architecture {wanted[0]!r}, and the target's is {actual!r}"
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hwspec.models.decoder import Decoder, Loader
+from hwspec.models.decoder import Decoder
 from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.models.loader import Loader
 from hwspec.ops.window import Window
 
 
@@ -27,13 +28,13 @@ class Head(Decoder):
             return logits
         return functional.pad(logits, (0, 1), value=-torch.inf).index_select(1, self._columns)
 
-    def _load(self, load: Loader) -> None:
-        super()._load(load)
+    def _load(self, load: Loader, max_positions: int) -> None:
+        super()._load(load, max_positions)
         spec = self.spec
         self.fc = load.matrix("fc")
         self.fc_norms = [load.norm(name) for name in spec.fc_norms]
         if spec.method == "eagle3":
-            self.hidden_norm = load.norm("model.layers.0.hidden_norm")
+            self.hidden_norm = load.norm("hidden_norm", layer=0)
         self._columns = None  # [vocab_size] int32: each token's column of the head's logits, or one past the last
         if spec.draft_token_ids is not None:
             columns = torch.full((spec.vocab_size,), spec.draft_vocab_size, dtype=torch.int32)
@@ -48,7 +49,7 @@ class Head(Decoder):
             return x, x
         x = ops.given_states(window, own) if window.own_states else ops.linear(self._target_states(window), self.fc)
         normed = ops.norm(x, self.hidden_norm)
-        joined = ops.concat(ops.norm(embedded, self.layers[0].attention_norm), normed)
+        joined = ops.concat(self._normed(embedded, self.layers[0].attention_norm), normed)
         return joined, normed if spec.norm_before_residual else x
 
     def _target_states(self, window: Window) -> Tensor:

@@ -32,7 +32,7 @@ class HeadSpec(ModelSpec):
     norm_before_residual: bool
     norm_output: bool  # whether the state handed to the next level has been through the final norm
     kv_sharing_mapping: tuple[tuple[int, int], ...]  # (own layer, target layer), if it was trained so
-    # The target's checkpoint, for an embedding or output head that this lacks. None if its weights are made up.
+    # The target's checkpoint, for an embedding or `lm_head` that this lacks. None if its weights are made up.
     lender: Source | None = field(compare=False)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:

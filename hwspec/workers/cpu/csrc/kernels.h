@@ -9,6 +9,7 @@ using Index = std::int64_t;
 
 enum class Type { float32, bfloat16, float16 };
 enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Gate { silu, gelu };
 
 constexpr Index kBiasPadding = 64;
 
@@ -28,6 +29,8 @@ struct Heads {
     Index num_heads, num_kv_heads, head_dim;
     Index sliding_window;  // 0 for none
     Norm q_norm, k_norm;
+    float scale;    // of the scores
+    float softcap;  // of the scaled scores, or 0 for none
 };
 
 // Each block holds, per KV head, keys as [head_dim, block_size] and then values as [block_size, head_dim].
@@ -53,7 +56,11 @@ struct Kernels {
     void (*linear)(int, const float* x, Index tokens, const Matrix&, float* out);
     // With `addend`, `x` is first replaced by the sum of both.
     void (*norm)(int, float* x, const float* addend, Index tokens, Index width, const Norm&, float* out);
-    void (*activation)(int, const float* gate_up, Index tokens, Index width, float* out);
+    void (*activation)(int, Gate, const float* gate_up, Index tokens, Index width, float* out);
+    // These three take `count` values, whatever their shape.
+    void (*add)(int, const float* x, const float* y, Index count, float* out);
+    void (*multiply)(int, const float* x, Index count, float factor, float* out);
+    void (*softcap)(int, const float* x, Index count, float cap, float* out);
     void (*rotate_and_cache)(int, const float* qkv, const float* rotary, const Heads&, const Cache&, const Window&,
                              float* q);
     void (*attention)(int, const float* q, const Heads&, const Cache&, const Window&, float* out);

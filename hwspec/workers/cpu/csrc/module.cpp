@@ -81,6 +81,9 @@ PYBIND11_MODULE(_kernels, module) {
         .def("linear", &Program::linear)
         .def("norm", &Program::norm)
         .def("activation", &Program::activation)
+        .def("add", &Program::add)
+        .def("multiply", &Program::multiply)
+        .def("softcap", &Program::softcap)
         .def("rotate_and_cache", &Program::rotate_and_cache)
         .def("attention", &Program::attention)
         .def("run", &Program::run);

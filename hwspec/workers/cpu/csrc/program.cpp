@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 namespace hwspec {
@@ -24,14 +25,14 @@ void Program::embed(const std::shared_ptr<PackedMatrix>& table, const py::array&
     float* to = keep(out, "out", {max_tokens_, table->matrix.inputs});
     needs_window_ = true;
     vocabulary_ = std::min(vocabulary_, table->matrix.outputs);
-    add([=](const Kernels& k, int threads, const Window& window) { k.embed(threads, table->matrix, window, to); });
+    append([=](const Kernels& k, int threads, const Window& window) { k.embed(threads, table->matrix, window, to); });
 }
 
 void Program::linear(const py::array& x, const std::shared_ptr<PackedMatrix>& matrix, const py::array& out) {
     require(matrix && matrix->kernels == kernels_, "the matrix was not packed for this instruction set");
     const float* from = keep(x, "x", {max_tokens_, matrix->matrix.inputs});
     float* to = keep(out, "out", {max_tokens_, matrix->matrix.outputs});
-    add([=](const Kernels& k, int threads, const Window& window) {
+    append([=](const Kernels& k, int threads, const Window& window) {
         k.linear(threads, from, window.tokens, matrix->matrix, to);
     });
 }
@@ -43,17 +44,46 @@ void Program::norm(const py::array& x, const std::optional<py::array>& addend, c
     const float* extra = addend ? keep(*addend, "the addend", {max_tokens_, width}) : nullptr;
     const Norm parameters = keep(norm, width);
     float* to = keep(out, "out", {max_tokens_, width});
-    add([=](const Kernels& k, int threads, const Window& window) {
+    append([=](const Kernels& k, int threads, const Window& window) {
         k.norm(threads, from, extra, window.tokens, width, parameters, to);
     });
 }
 
-void Program::activation(const py::array& gate_up, const py::array& out) {
+void Program::activation(const py::array& gate_up, bool gelu, const py::array& out) {
     float* to = keep(out, "out", {max_tokens_, kAny});
     const Index width = out.shape(1);
     const float* from = keep(gate_up, "gate_up", {max_tokens_, 2 * width});
-    add([=](const Kernels& k, int threads, const Window& window) {
-        k.activation(threads, from, window.tokens, width, to);
+    append([=](const Kernels& k, int threads, const Window& window) {
+        k.activation(threads, gelu ? Gate::gelu : Gate::silu, from, window.tokens, width, to);
+    });
+}
+
+void Program::add(const py::array& x, const py::array& y, const py::array& out) {
+    const float* first = keep(x, "x", {max_tokens_, kAny});
+    const Index width = x.shape(1);
+    const float* second = keep(y, "the addend", {max_tokens_, width});
+    float* to = keep(out, "out", {max_tokens_, width});
+    append([=](const Kernels& k, int threads, const Window& window) {
+        k.add(threads, first, second, window.tokens * width, to);
+    });
+}
+
+void Program::multiply(const py::array& x, float factor, const py::array& out) {
+    const float* from = keep(x, "x", {max_tokens_, kAny});
+    const Index width = x.shape(1);
+    float* to = keep(out, "out", {max_tokens_, width});
+    append([=](const Kernels& k, int threads, const Window& window) {
+        k.multiply(threads, from, window.tokens * width, factor, to);
+    });
+}
+
+void Program::softcap(const py::array& x, float cap, const py::array& out) {
+    require(cap > 0, "the soft cap must be positive");
+    const float* from = keep(x, "x", {max_tokens_, kAny});
+    const Index width = x.shape(1);
+    float* to = keep(out, "out", {max_tokens_, width});
+    append([=](const Kernels& k, int threads, const Window& window) {
+        k.softcap(threads, from, window.tokens * width, cap, to);
     });
 }
 
@@ -67,7 +97,7 @@ void Program::rotate_and_cache(const py::array& qkv, const py::array& rotary, co
     needs_window_ = true;
     positions_ = std::min<Index>(positions_, rotary.shape(0));
     cache_rows_ = std::min<Index>(cache_rows_, cache.shape(0) * entries.block_size);
-    add([=](const Kernels& k, int threads, const Window& window) {
+    append([=](const Kernels& k, int threads, const Window& window) {
         k.rotate_and_cache(threads, from, angles, shape, entries, window, to);
     });
 }
@@ -80,7 +110,7 @@ void Program::attention(const py::array& q, const HeadsArgument& heads, const py
     needs_window_ = true;
     blocks_ = std::min<Index>(blocks_, cache.shape(0));
     block_size_ = std::min(block_size_, entries.block_size);
-    add([=](const Kernels& k, int threads, const Window& window) {
+    append([=](const Kernels& k, int threads, const Window& window) {
         k.attention(threads, from, shape, entries, window, to);
     });
 }
@@ -112,7 +142,7 @@ void Program::check(const CheckedWindow& checked) const {
         require(checked.longest_context <= window.table_width * block_size_, "block_tables must cover context_lens");
 }
 
-void Program::add(Step step) {
+void Program::append(Step step) {
     // Another thread may be walking the steps without the GIL.
     require(!has_run_, "a program cannot grow once it has run");
     steps_.push_back(std::move(step));
@@ -130,17 +160,20 @@ Norm Program::keep(const NormArgument& norm, Index width) {
 
 Heads Program::keep(const HeadsArgument& heads) {
     constexpr Index kMost = 1 << 20;  // keeps products of these from overflowing
-    const auto& [num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm] = heads;
+    const auto& [num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap] = heads;
     require(num_kv_heads > 0 && num_heads > 0 && num_heads < kMost && num_heads % num_kv_heads == 0,
             "num_heads must be a positive multiple of num_kv_heads");
     require(head_dim > 0 && head_dim < kMost && head_dim % 2 == 0, "head_dim must be positive and even");
     require(sliding_window.value_or(1) > 0, "sliding_window must be positive");
+    require(scale.value_or(1) > 0 && softcap.value_or(1) > 0, "the scores' scale and soft cap must be positive");
     return {num_heads,
             num_kv_heads,
             head_dim,
             sliding_window.value_or(0),
             q_norm ? keep(*q_norm, head_dim) : Norm{},
-            k_norm ? keep(*k_norm, head_dim) : Norm{}};
+            k_norm ? keep(*k_norm, head_dim) : Norm{},
+            scale.value_or(1.0f / std::sqrt(float(head_dim))),
+            softcap.value_or(0)};
 }
 
 Cache Program::keep(const py::array& cache, const Heads& heads) {

@@ -10,9 +10,9 @@
 namespace hwspec {
 
 using NormArgument = std::tuple<py::array, float>;  // weight, eps
-// num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm
-using HeadsArgument =
-    std::tuple<Index, Index, Index, std::optional<Index>, std::optional<NormArgument>, std::optional<NormArgument>>;
+// num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap
+using HeadsArgument = std::tuple<Index, Index, Index, std::optional<Index>, std::optional<NormArgument>,
+                                 std::optional<NormArgument>, std::optional<float>, std::optional<float>>;
 
 // Adding a step checks its shapes and keeps its buffers alive. Activations are float32 [max_tokens, width].
 class Program {
@@ -23,7 +23,10 @@ public:
     void linear(const py::array& x, const std::shared_ptr<PackedMatrix>& matrix, const py::array& out);
     void norm(const py::array& x, const std::optional<py::array>& addend, const NormArgument& norm,
               const py::array& out);
-    void activation(const py::array& gate_up, const py::array& out);
+    void activation(const py::array& gate_up, bool gelu, const py::array& out);
+    void add(const py::array& x, const py::array& y, const py::array& out);
+    void multiply(const py::array& x, float factor, const py::array& out);
+    void softcap(const py::array& x, float cap, const py::array& out);
     void rotate_and_cache(const py::array& qkv, const py::array& rotary, const HeadsArgument& heads,
                           const py::array& cache, const py::array& out);
     void attention(const py::array& q, const HeadsArgument& heads, const py::array& cache, const py::array& out);
@@ -35,7 +38,7 @@ private:
     using Step = std::function<void(const Kernels&, int threads, const Window&)>;
     static constexpr Index kUnlimited = std::numeric_limits<Index>::max();
 
-    void add(Step step);
+    void append(Step step);
     float* keep(const py::array& array, const char* name, std::initializer_list<Index> shape);
     Norm keep(const NormArgument& norm, Index width);
     Heads keep(const HeadsArgument& heads);

@@ -22,6 +22,14 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Triton has none but libdevice's, which its interpreter cannot run."""
+    decay = tl.exp(-2 * tl.abs(x))
+    magnitude = (1 - decay) / (1 + decay)
+    return tl.where(x < 0, -magnitude, magnitude)
+
+
+@triton.jit
 def _owner(tile: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
     """The tile's sequence. Sequence s has the tiles from `query_starts[s] // TOKENS + s` on, which are enough."""
     low = 0
@@ -77,13 +85,14 @@ def attend(
     DIM_LANES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     SLIDING_WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
     """Grid: (tiles, KV heads, splits). One split writes `out`; more write `partials` and `log_sums` for `merge`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = ROWS // GROUP
-    SCALE: tl.constexpr = DIM**-0.5 * _LOG2_E
     tile = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
@@ -139,7 +148,12 @@ def attend(
             node = (entry - context + tree_width)[None, :]
             in_tree = live[:, None] & written[None, :] & (node >= 0)
             visible &= tl.load(tree_mask + token[:, None] * tree_width + node, in_tree, other=1) != 0
-        scores = tl.where(visible, _dot(queries, tl.trans(keys)) * SCALE, float("-inf"))
+        scores = _dot(queries, tl.trans(keys))
+        if SOFTCAP is None:
+            scores *= SCALE * _LOG2_E
+        else:
+            scores = _tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
+        scores = tl.where(visible, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row may have seen nothing yet

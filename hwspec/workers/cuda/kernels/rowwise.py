@@ -34,14 +34,19 @@ def add_norm(
 
 
 @triton.jit
-def activation(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
-    """Grid: (tokens, parts of a row)."""
+def activation(
+    out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr, GELU: tl.constexpr
+) -> None:
+    """Grid: (tokens, parts of a row). SiLU is x * sigmoid(x), and tanh GELU is x * sigmoid of a cubic in x."""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * LANES + tl.arange(0, LANES)
     inside = column < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + column, inside, other=0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + column, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, _rounded(gate / (1 + tl.exp(-gate)), out) * up, inside)
+    inner = gate
+    if GELU:
+        inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)  # the first factor is 2 * sqrt(2 / pi)
+    tl.store(out + token * WIDTH + column, _rounded(gate / (1 + tl.exp(-inner)), out) * up, inside)
 
 
 @triton.jit

@@ -13,11 +13,13 @@
 #include "packing.h"
 #include "linear.h"
 #include "rowwise.h"
+#include "elementwise.h"
 #include "cache.h"
 #include "attention.h"
 #include "sampling.h"
 #include "stream.h"
 // clang-format on
 
-#define HWSPEC_KERNELS(name) \
-    {name, matrix_bytes, pack, embed, linear, norm, activation, rotate_and_cache, attention, cutoff, sample, stream}
+#define HWSPEC_KERNELS(name)                                                                \
+    {name, matrix_bytes, pack, embed, linear, norm, activation, add, multiply, softcap, \
+     rotate_and_cache, attention, cutoff, sample, stream}

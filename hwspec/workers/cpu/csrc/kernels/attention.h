@@ -32,10 +32,15 @@ inline Sight sight_of(const Window& window, Index sequence, Index token, Index s
 }
 
 // Replaces a row of scores, indexed by entry, with the visible entries' weights from `first` on. Returns their sum.
-inline float soften(float* scores, const Sight& sight, float scale) {
+inline float soften(float* scores, const Sight& sight, float scale, float softcap) {
     Index end = sight.gap;
     for (Index entry = sight.gap; entry < sight.end; ++entry)
         if (sight.sees(entry)) scores[end++] = scores[entry];
+    if (softcap) {
+        for (Index i = sight.first; i < end; i += kLanes)
+            store(scores + i, capped(load(scores + i, end - i) * scale, softcap));
+        scale = 1.0f;
+    }
     store(scores + end, splat(-INFINITY));
     const float most = row_max(scores + sight.first, round_up(end - sight.first, kLanes));
     Floats sum = {};
@@ -61,6 +66,7 @@ struct Attender {
     Index dim_stride, score_stride;  // of the rows below
     float *queries, *sums, *scores;  // [kQueries] rows each
     T* gathered;                     // [kMostVectors][head_dim][kLanes]
+    float scale, softcap;            // as in `Heads`
     int rows;
     Sight sights[kQueries];
     Index places[kQueries];  // of the queries in the op's input and output
@@ -185,7 +191,7 @@ struct Attender {
     __attribute__((noinline)) void begin_row(int r, Index shared) {
         const Sight& sight = sights[r];
         float *weights = scores + r * score_stride, *to = sums + r * dim_stride;
-        totals[r] = soften(weights, sight, 1.0f / std::sqrt(float(cache.head_dim)));
+        totals[r] = soften(weights, sight, scale, softcap);
         std::memset(to, 0, dim_stride * sizeof(float));
         mix<1>(sight.first, std::min(shared, sight.gap), weights + sight.first, to);
     }
@@ -272,6 +278,8 @@ struct Attention {
             tile.cache = HeadCache<T>(cache, heads, head);
             tile.blocks = window.block_tables + sequence * window.table_width;
             tile.length = window.context_lens[sequence];
+            tile.scale = heads.scale;
+            tile.softcap = heads.softcap;
             tile.dim_stride = dim_stride;
             tile.score_stride = score_stride;
             tile.queries = temporaries + (thread * task_tiles + t) * tile_floats;

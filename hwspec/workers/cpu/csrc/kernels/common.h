@@ -90,6 +90,18 @@ HWSPEC_INLINE Floats exp_nonpositive(Floats x) {
     return x < -70.0f ? Floats{} : series * power;
 }
 
+// cap * tanh(x / cap). It keeps NaN.
+HWSPEC_INLINE Floats capped(Floats x, float cap) {
+    const Floats t = x / cap, square = t * t, decay = exp_nonpositive(-2.0f * magnitude(t));
+    const Floats far = (1.0f - decay) / (1.0f + decay) * cap;
+    // Near zero, 1 - decay would lose most of its digits, so the series of tanh(t) / t takes over.
+    Floats series = splat(62.0f / 2835);
+    static constexpr float taylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
+    HWSPEC_UNROLL
+    for (int i = 0; i < 4; ++i) series = mul_add(series, square, splat(taylor[i]));
+    return square < 0.0625f ? x * series : (x < 0.0f ? -far : far);
+}
+
 // Below this many elements, handing work to another core takes longer than doing it.
 constexpr Index kWorthSharing = 8192;
 

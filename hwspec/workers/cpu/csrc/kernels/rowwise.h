@@ -30,8 +30,11 @@ void norm(int threads, float* x, const float* addend, Index tokens, Index width,
     launch(threads_for(tokens * width, threads), tokens, Normalize{x, addend, width, norm, out});
 }
 
+// SiLU is x * sigmoid(x). The tanh approximation of GELU is x * sigmoid of a cubic in x.
+template <Gate kGate>
 struct Activation {
     static constexpr Index kSpan = 2048;  // elements per task
+    static constexpr float kGeluFactor = 1.59576912f;  // 2 * sqrt(2 / pi)
     const float* gate_up;
     Index width, spans;
     float* out;
@@ -42,14 +45,19 @@ struct Activation {
         float* row = out + token * width;
         for (Index i = start; i < end; i += kLanes) {
             const Floats gate = load(gates + i, end - i);
-            const Floats decay = exp_nonpositive(-magnitude(gate));
-            const Floats silu = (gate < 0.0f ? gate * decay : gate) / (1.0f + decay);
-            store(row + i, silu * load(ups + i, end - i), end - i);
+            const Floats inner = kGate == Gate::silu ? gate : kGeluFactor * (gate + 0.044715f * gate * gate * gate);
+            const Floats decay = exp_nonpositive(-magnitude(inner));
+            const Floats activated = (gate < 0.0f ? gate * decay : gate) / (1.0f + decay);
+            store(row + i, activated * load(ups + i, end - i), end - i);
         }
     }
 };
 
-void activation(int threads, const float* gate_up, Index tokens, Index width, float* out) {
-    const Index spans = ceil_div(width, Activation::kSpan);
-    launch(threads_for(tokens * width, threads), tokens * spans, Activation{gate_up, width, spans, out});
+void activation(int threads, Gate gate, const float* gate_up, Index tokens, Index width, float* out) {
+    const Index spans = ceil_div(width, Activation<Gate::silu>::kSpan);
+    threads = threads_for(tokens * width, threads);
+    if (gate == Gate::silu)
+        launch(threads, tokens * spans, Activation<Gate::silu>{gate_up, width, spans, out});
+    else
+        launch(threads, tokens * spans, Activation<Gate::gelu>{gate_up, width, spans, out});
 }

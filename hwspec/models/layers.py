@@ -1,0 +1,61 @@
+"""One layer of a model, as frozen data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Rope:
+    """A rotary embedding. `Rope(())` rotates nothing."""
+
+    frequencies: tuple[float, ...]  # one for each pair of values that rotates: head_dim / 2 of them, or fewer
+    scale: float = 1.0  # multiplies the values that rotate
+    # LongRoPE: a context longer than `short_positions` has other frequencies, at all of its positions.
+    long_frequencies: tuple[float, ...] = ()
+    short_positions: int = 0
+
+    def is_long(self, num_positions: int) -> bool:
+        return bool(self.long_frequencies) and num_positions > self.short_positions
+
+    def table(self, num_positions: int, head_dim: int) -> Tensor:
+        """float32 [num_positions, head_dim]: cosines, then sines. Pairs that do not rotate come last in each."""
+        frequencies = self.long_frequencies if self.is_long(num_positions) else self.frequencies
+        angles = torch.outer(torch.arange(num_positions).float(), torch.tensor(frequencies))
+        still = (0, head_dim // 2 - len(frequencies))
+        cosines = functional.pad(angles.cos() * self.scale, still, value=1.0)
+        return torch.cat((cosines, functional.pad(angles.sin() * self.scale, still)), dim=1)
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Grouped-query attention over the KV cache."""
+
+    rope: Rope
+    sliding_window: int | None
+    scale: float | None  # of the scores; None for head_dim ** -0.5
+    softcap: float | None  # a scaled score s becomes softcap * tanh(s / softcap)
+    qk_norm: Literal["head", "full_width"] | None  # queries and keys are normed head by head, or over all heads
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """A gated feed-forward network."""
+
+    activation: Literal["silu", "gelu"]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Two branches in turn. Each adds `scale * output_norm(branch(input_norm(x)))` to the residual stream x."""
+
+    mixer: AttentionSpec
+    feed_forward: MlpSpec
+    input_norms: bool
+    output_norms: bool
+    scale: float

@@ -1,0 +1,22 @@
+"""How a family's checkpoints store the tensors that the decoder reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where checkpoints differ from the names and forms in `roles.py`. Loading undoes all of it, so no backend knows.
+
+    A name here leaves out "model.layers.N." and the closing ".weight" or ".bias".
+    """
+
+    renamed: Mapping[str, str] = field(default_factory=dict)  # {role: the name that it is stored under}
+    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # {name: the roles whose rows it stacks}
+    norm_offset: float = 0.0  # 1 if a norm multiplies by 1 + w, and w is what is stored
+    interleaved_rope: bool = False  # RoPE pairs values 0 and 1, 2 and 3 and so on, not one from each half
+    # For a language model that is stored inside a larger one: {how names begin: what that stands for}. The first
+    # match counts.
+    prefixes: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,57 @@
+"""The roles that a model's tensors play.
+
+Each role is named as most checkpoints name that tensor, and `ModelWorker.open_weights` reads by these names. A family
+whose files differ says so in its `Layout`. A tensor's full name is its role, then ".weight" or ".bias".
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+EMBEDDING = "model.embed_tokens"
+FINAL_NORM = "model.norm"
+LM_HEAD = "lm_head"
+
+# Each layer has these, in the order that they are used.
+ATTENTION_NORM = "input_layernorm"
+Q, K, V = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+Q_NORM, K_NORM = "self_attn.q_norm", "self_attn.k_norm"
+OUT = "self_attn.o_proj"
+ATTENTION_OUTPUT_NORM = "attention_output_norm"
+MLP_NORM = "post_attention_layernorm"
+GATE, UP, DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+MLP_OUTPUT_NORM = "mlp_output_norm"
+
+NORMS = (FINAL_NORM, ATTENTION_NORM, Q_NORM, K_NORM, ATTENTION_OUTPUT_NORM, MLP_NORM, MLP_OUTPUT_NORM)
+VOCABULARY = (EMBEDDING, LM_HEAD)
+BY_KV_HEAD = (K, V, K_NORM)  # under tensor parallelism, ranks that share a KV head hold the same part of these
+SUMMED = (OUT, DOWN)  # under tensor parallelism, the ranks' results of these are added up
+
+_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)\.(weight|bias)")
+
+
+class TensorName(NamedTuple):
+    """The parts of a tensor's full name, which `str` joins."""
+
+    role: str
+    layer: int | None = None
+    kind: str = "weight"  # or "bias"
+
+    @classmethod
+    def parse(cls, name: str) -> TensorName:
+        match = _NAME.fullmatch(name)
+        assert match, name
+        return cls(match[2], None if match[1] is None else int(match[1]), match[3])
+
+    def __str__(self) -> str:
+        prefix = "" if self.layer is None else f"model.layers.{self.layer}."
+        return f"{prefix}{self.role}.{self.kind}"
+
+
+def weight(role: str, layer: int | None = None) -> str:
+    return str(TensorName(role, layer))
+
+
+def bias(role: str, layer: int | None = None) -> str:
+    return str(TensorName(role, layer, "bias"))

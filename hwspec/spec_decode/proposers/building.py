@@ -1,0 +1,67 @@
+"""From the `proposer` option to a user's proposer objects."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import re
+from typing import Any
+
+from hwspec.errors import InvalidInputError
+from hwspec.options import refusal
+from hwspec.spec_decode.proposers.public import HostProposer, Proposer
+from hwspec.workers.info import WorkerInfo
+
+MAX_PROPOSERS = 16
+_NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+
+UserProposer = Proposer | HostProposer
+# A name or a class is built on rank 0. An object is copied to every rank with the worker, and only rank 0 calls it.
+ProposerOption = UserProposer | type | str
+
+
+def is_proposer(value: object) -> bool:
+    return isinstance(value, Proposer | HostProposer) and not isinstance(value, type)
+
+
+def list_proposers(option: object) -> list[ProposerOption]:
+    """The entries of the `proposer` option, checked as far as is possible without importing or building them."""
+    entries: list[Any] = [] if option is None else list(option) if isinstance(option, list | tuple) else [option]
+    if len(entries) > MAX_PROPOSERS:
+        raise InvalidInputError(f"at most {MAX_PROPOSERS} proposers can be stacked, not {len(entries)}")
+    for entry in entries:
+        if not (_NAME.fullmatch(entry) if isinstance(entry, str) else isinstance(entry, Proposer | HostProposer)):
+            raise refusal("proposer", "a 'package.module:Class', a Proposer, a HostProposer or a list of them", entry)
+    return entries
+
+
+def name_of(entry: ProposerOption) -> str:
+    return entry if isinstance(entry, str) else (entry if isinstance(entry, type) else type(entry)).__name__
+
+
+def start_proposer(entry: ProposerOption, info: WorkerInfo) -> UserProposer:
+    """Import and build the entry unless it is an object already, and tell it which model it drafts for."""
+    name = name_of(entry)
+    try:
+        factory: Any = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+    except (Exception, SystemExit) as error:
+        raise InvalidInputError(f"the proposer {name!r} failed to import on rank 0: {error!r}") from error
+    try:
+        proposer = factory if is_proposer(factory) else factory()
+        if isinstance(proposer, Proposer):
+            proposer.start(info)
+    except (Exception, SystemExit) as error:
+        raise InvalidInputError(f"the proposer {name!r} failed to start: {error!r}") from error
+    if not is_proposer(proposer):
+        raise InvalidInputError(f"the proposer {name!r} gave a {type(proposer).__name__}, which has no propose method")
+    if not isinstance(proposer, Proposer) and _takes_one_argument(proposer):
+        raise InvalidInputError(f"the proposer {name!r} has a propose(requests), so it must subclass hwspec.Proposer")
+    return proposer
+
+
+def _takes_one_argument(proposer: HostProposer) -> bool:
+    """Without this check, a forgotten base class would only show as a warning that every draft was dropped."""
+    if not inspect.ismethod(proposer.propose):
+        return False
+    kinds = [parameter.kind for parameter in inspect.signature(proposer.propose).parameters.values()]
+    return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]

@@ -1,0 +1,47 @@
+"""Asking several sources in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from hwspec.workers.messages import SequenceEvent
+from hwspec.workers.step.drafts import NONE, Batch, Draft, DraftSource, TargetPass
+from hwspec.workers.step.slots import Slots
+
+
+class StackedSource(DraftSource):
+    """Each row gets its draft from the first free source that has one, and otherwise from the main source.
+
+    The next source must know which rows are left, so a free source's `Draft.widths` count only real tokens.
+    """
+
+    def __init__(self, free: Sequence[DraftSource], main: DraftSource) -> None:
+        self._free, self._main = free, main
+
+    def hear(self, events: Sequence[SequenceEvent]) -> None:
+        for source in (*self._free, self._main):
+            source.hear(events)
+
+    def propose(self, batch: Batch, slots: Slots) -> Draft | None:
+        drafts, served_by = [], np.full_like(batch.slot, NONE)
+        alone = replace(batch, max_free=batch.max_free[:, :0])
+        for index, caps in enumerate(batch.max_free.T):
+            caps = caps * (served_by == NONE)
+            if caps.any() and (draft := self._free[index].propose(replace(alone, max_draft=caps), slots)):
+                served_by[draft.widths > 0] = index
+                drafts.append(draft)
+
+        left = served_by == NONE
+        if left.all():
+            return self._main.propose(alone, slots)
+        rest = replace(alone, max_draft=batch.max_draft * left, num_draft_inputs=batch.num_draft_inputs * left)
+        merged = self._main.propose(rest, slots) or drafts.pop()
+        for draft in drafts:  # No two have tokens for the same row.
+            merged = replace(merged, widths=merged.widths + draft.widths, counts=merged.counts + draft.counts)
+        return replace(merged, free_source=served_by)
+
+    def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
+        self._main.observe(batch, slots, target_pass)

@@ -1,0 +1,91 @@
+"""The configs of the suite's tiny checkpoints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+TINY = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,  # large, so that logits depend on the whole context and one wrong entry shows
+    "tie_word_embeddings": False,
+}
+_NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+VARIANTS: dict[str, dict[str, Any]] = {
+    # Between them, these three have everything that the Llama, Mistral, Qwen2 and Qwen3 families do.
+    "plain": {"model_type": "llama"},
+    "biased": {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "num_key_value_heads": 4,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e5,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "windowed": {
+        "model_type": "qwen3",
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 11,
+        "max_window_layers": 1,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    # One for each model feature, named as that is, with as few other features as a family of transformers allows.
+    "scale": {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.4,
+        "residual_multiplier": 0.3,
+        "logits_scaling": 2.5,
+    },
+    "gelu": {"model_type": "llama", "hidden_act": "gelu_pytorch_tanh"},
+    "softcap": {
+        "model_type": "gemma2",
+        "hidden_activation": "silu",
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+    },
+    "partial_rotary": {"model_type": "phi3", "partial_rotary_factor": 0.75, **_NO_SPECIAL_TOKENS},
+    "longrope": {
+        "model_type": "phi3",
+        "original_max_position_embeddings": 32,  # The suite's texts are longer, so transformers takes the long table.
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "short_factor": [1.0] * 8,
+            "long_factor": [1.5 + index for index in range(8)],
+        },
+        **_NO_SPECIAL_TOKENS,
+    },
+    "layer_rope": {"model_type": "smollm3", "no_rope_layers": [1, 0], **_NO_SPECIAL_TOKENS},
+    "full_width_norm": {"model_type": "olmo2", **_NO_SPECIAL_TOKENS},
+    "output_norms": {
+        "model_type": "glm4",
+        "head_dim": 16,
+        "partial_rotary_factor": 1.0,
+        **_NO_SPECIAL_TOKENS,
+        "eos_token_id": 2,
+    },
+    "no_input_norms": {"model_type": "olmo2", "attention_bias": True, "num_key_value_heads": 4, **_NO_SPECIAL_TOKENS},
+}

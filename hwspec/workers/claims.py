@@ -1,0 +1,105 @@
+"""Holding a model's features against a backend's claims, so that no feature is ever ignored.
+
+A class claims features in `model_features`. The claim speaks for that class's methods and those that it inherits. A
+subclass that overrides one of them may never have heard of the feature, so the claim does not carry over to it.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterator, Sequence
+from types import MethodType
+
+from hwspec.errors import InvalidInputError
+from hwspec.models.families.registry import BASIC_FAMILIES
+from hwspec.models.spec import ModelSpec
+from hwspec.ops.base import Ops
+from hwspec.ops.features import FEATURES, PRIVATE_FORMS, Feature
+
+ANY = "*"  # in `model_families`
+
+# A worker that overrides every method of one of these groups has a model of its own, and not the shared decoder.
+_OWN_MODEL = (("load_model", "forward"), ("open_weights",))
+
+Groups = Sequence[Sequence[str]]
+
+
+def check_worker(worker: object, spec: ModelSpec, model: str) -> None:
+    """Raise unless the worker's own methods claim the model's features and its family."""
+    backend = type(worker).__name__
+    if missing := [name for name in spec.features if not _claims(worker, "model_features", name, _pass_methods(name))]:
+        raise InvalidInputError(
+            f"{backend} cannot run {model!r}, which needs {_named(missing)}: it overrides the model's pass (forward, "
+            "logits or decoder), and its model_features do not say that it implements this"
+        )
+    is_basic = spec.model_type in ("", *BASIC_FAMILIES)
+    if not (is_basic or any(_claims(worker, "model_families", name, _OWN_MODEL) for name in (ANY, spec.model_type))):
+        raise InvalidInputError(
+            f"{backend} cannot run {model!r}: it loads a model of its own, and its model_families do not list "
+            f"{spec.model_type!r}"
+        )
+
+
+def unclaimed_features(ops: Ops, spec: ModelSpec, backend: str, model: str) -> list[str]:
+    """The model's features that `ops` does not claim, and that the default ops can run. Any other is refused."""
+    unclaimed = [name for name in spec.features if not _claims(ops, "model_features", name, _op_methods(name))]
+    private = {name: _private_forms(ops, FEATURES[name]) for name in unclaimed}
+    if refused := [name for name in unclaimed if private[name]]:
+        forms = dict.fromkeys(form for name in refused for form in private[name])
+        raise InvalidInputError(
+            f"{backend} cannot run {model!r}, which needs {_named(refused)}: {type(ops).__name__}.model_features do "
+            f"not say that it implements this, and the default ops cannot read its {' or its '.join(forms)}"
+        )
+    return unclaimed
+
+
+def with_default_ops(ops: Ops, features: Collection[str]) -> Ops:
+    """`ops`, or a copy of it in which the methods that these features depend on are the default ones."""
+    replaced = [method for name in features for method in FEATURES[name].methods if _overrides(ops, method, Ops)]
+    if not replaced:
+        return ops
+    mixed = copy.copy(ops)
+    for method in replaced:
+        setattr(mixed, method, MethodType(getattr(Ops, method), mixed))
+    return mixed
+
+
+def _pass_methods(feature: str) -> Groups:
+    return [("forward",), ("decoder",), *[("logits",)] * FEATURES[feature].changes_logits]
+
+
+def _op_methods(feature: str) -> Groups:
+    own = [(method,) for method in FEATURES[feature].methods]
+    return own + [group for form in FEATURES[feature].reads for group in PRIVATE_FORMS[form]]
+
+
+def _private_forms(ops: Ops, feature: Feature) -> list[str]:
+    return [form for form in feature.reads if _overrides_a_group(ops, PRIVATE_FORMS[form], Ops)]
+
+
+def _claims(instance: object, attribute: str, name: str, groups: Groups) -> bool:
+    """Whether a class lists `name` in `attribute`, and no whole group of methods has been overridden since."""
+    return any(not _overrides_a_group(instance, groups, base) for base in _claimants(instance, attribute, name))
+
+
+def _claimants(instance: object, attribute: str, name: str) -> Iterator[type]:
+    """The instance's own class comes first if the instance has the attribute itself, as when a device decides it."""
+    if name in vars(instance).get(attribute, ()):
+        yield type(instance)
+    for base in type(instance).__mro__:
+        claimed = vars(base).get(attribute, ())
+        if name in (claimed.__get__(instance) if isinstance(claimed, property) else claimed):
+            yield base
+
+
+def _overrides_a_group(instance: object, groups: Groups, base: type) -> bool:
+    return any(all(_overrides(instance, method, base) for method in group) for group in groups)
+
+
+def _overrides(instance: object, method: str, base: type) -> bool:
+    owner = next(cls for cls in type(instance).__mro__ if method in vars(cls))
+    return method in vars(instance) or owner not in base.__mro__
+
+
+def _named(features: Sequence[str]) -> str:
+    return f"the feature{'s' * (len(features) > 1)} {', '.join(map(repr, features))}"

@@ -1,0 +1,77 @@
+"""Running one op on the CPU kernels, and handing them tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hwspec.ops.base import Heads, Norm
+from hwspec.ops.window import Window
+from hwspec.workers.cpu.kernels import native
+
+
+class Launch:
+    """Where an op gets its buffers and leaves its kernel call. This one runs it at once; a recording keeps it."""
+
+    def __init__(self, device: native.Device, num_tokens: int) -> None:
+        self.program = native.Program(device, num_tokens)
+        self.num_tokens = num_tokens
+
+    def output(self, width: int) -> Tensor:
+        """A new [num_tokens, width] activation."""
+        return torch.empty(self.num_tokens, width, dtype=torch.float32, device="cpu")
+
+    def buffer(self, activation: Tensor) -> NDArray[Any]:
+        """The memory behind an activation."""
+        return as_array(activation.contiguous())
+
+    def finish(self, window: Window | None = None) -> None:
+        """Called when the op has added its step to `program`."""
+        if window is not None and len(window.token_ids) != self.num_tokens:
+            raise ValueError(f"the window has {len(window.token_ids)} tokens, but the input has {self.num_tokens}")
+        self.program.run(None if window is None else native_window(window))
+
+    def call(self, function: Callable[..., Tensor], width: int, *arguments: Tensor | Window) -> Tensor:
+        """An op that is Python and no kernel: `function` makes [num_tokens, width] of activations or the window."""
+        return function(*arguments)
+
+
+def native_window(window: Window) -> native.Window:
+    """A checked copy of a window, for `Program.run`."""
+    return native.Window(
+        as_dense(window.token_ids),
+        as_dense(window.positions),
+        as_dense(window.cache_rows),
+        as_dense(window.query_starts),
+        as_dense(window.context_lens),
+        as_dense(window.block_tables),
+        None if window.tree_mask is None else as_dense(window.tree_mask),
+    )
+
+
+def native_norm(norm: Norm) -> native._Norm:
+    return as_floats(norm.weight), norm.eps
+
+
+def native_heads(heads: Heads) -> native._Heads:
+    q_norm, k_norm = (None if norm is None else native_norm(norm) for norm in (heads.q_norm, heads.k_norm))
+    shape = heads.num_heads, heads.num_kv_heads, heads.head_dim
+    return *shape, heads.sliding_window, q_norm, k_norm, heads.scale, heads.softcap
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """The tensor's own memory. NumPy has no bfloat16, so the extension takes that as int16."""
+    tensor = tensor.detach()
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def as_dense(tensor: Tensor) -> NDArray[Any]:
+    return tensor.contiguous().numpy()
+
+
+def as_floats(tensor: Tensor) -> NDArray[Any]:
+    return as_array(tensor.float().contiguous())

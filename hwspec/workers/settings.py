@@ -1,0 +1,41 @@
+"""A worker's limits, from its config and its backend's defaults."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from hwspec.config import WorkerConfig
+from hwspec.errors import InvalidInputError
+from hwspec.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user set wins. A backend may override any limit, so each takes those it depends on as arguments."""
+
+    config: WorkerConfig
+    default_block_size: int
+    default_max_num_seqs: int
+    default_max_num_batched_tokens: int
+
+    def dtype(self, spec: ModelSpec) -> torch.dtype:
+        return spec.dtype if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
+
+    def max_model_len(self, spec: ModelSpec) -> int:
+        length, most = self.config.max_model_len, spec.max_positions
+        if length is not None and length > most:
+            raise InvalidInputError(f"max_model_len={length} exceeds the {most} positions of {self.config.model!r}")
+        return length or most
+
+    def block_size(self) -> int:
+        return self.config.block_size or self.default_block_size
+
+    def max_num_batched_tokens(self) -> int:
+        """The default grows to give a token to each of `max_num_seqs` sequences."""
+        default = max(self.default_max_num_batched_tokens, self.config.max_num_seqs or 0)
+        return self.config.max_num_batched_tokens or default
+
+    def max_num_seqs(self, max_num_batched_tokens: int) -> int:
+        return min(self.config.max_num_seqs or self.default_max_num_seqs, max_num_batched_tokens)

@@ -1,0 +1,27 @@
+"""Index arithmetic on the host, for tensors that pack the tokens of several sequences one after another."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+
+class Indices:
+    """Index arrays that went to the device in one copy, each under the name that it was given. See `Slots.upload`."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self.__dict__ = tensors
+
+    def __getattr__(self, name: str) -> Tensor:
+        raise AttributeError(f"no index array {name!r} was uploaded, only {', '.join(vars(self))}")
+
+
+def run_starts(widths: np.ndarray) -> np.ndarray:
+    """Where each run starts when runs of these widths are packed: [2, 0, 3] gives [0, 2, 2]."""
+    return np.cumsum(widths) - widths
+
+
+def spread(widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each packed element, its run and its offset in that run: [2, 0, 3] gives [0, 0, 2, 2, 2], [0, 1, 0, 1, 2]."""
+    owner = np.repeat(np.arange(len(widths)), widths)
+    return owner, np.arange(len(owner)) - run_starts(widths)[owner]
