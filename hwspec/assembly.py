@@ -48,14 +48,15 @@ def _on_ray(config: WorkerConfig, device: str, speculative: object, options: Exe
     from hwspec.executor.ray.executor import RayExecutor
 
     with ExitStack() as stack:
-        if device == "auto" and has_cluster():  # a private Ray has this host's devices, and need not start yet
+        # Without a cluster, Ray would have only this host's devices, so the choice is made without starting it.
+        if device == "auto" and has_cluster():
             stack.enter_context(Connection())
             resources = ray.cluster_resources()
             device = next((name for name in ("cuda", "neuron") if load_backend(name).ray_resource in resources), "cpu")
             logger.info("device='auto' chose %s, by the Ray cluster's resources", device)
         target = choose_backend(device)(config)
         worker = with_speculation(target, speculative)
-        # What the configs alone can show is refused before any actor is placed.
+        # Check the configs first, so that a mistake in them is reported before time is spent on placing Ray actors.
         Shard(target.spec, 0, options.tensor_parallel_size)
         _ = target.max_model_len
         target.check_model()

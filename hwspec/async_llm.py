@@ -106,7 +106,7 @@ class AsyncLLM(Frontend):
     ) -> AsyncGenerator[tuple[int, Delta | RequestOutput], None]:
         """Start the requests together, and yield each event with the index of its prompt. Closing aborts them.
 
-        A caller that brings the queue of `events` can end the run by putting an exception on it.
+        A caller that passes its own `events` queue can end the run by putting an exception on it.
         """
         events = asyncio.Queue() if events is None else events
         requests = self._requests(checked, self._sender(events), streams)
@@ -139,9 +139,9 @@ class AsyncLLM(Frontend):
 
 
 class _Mailbox:
-    """Carries items from the engine's thread to an event loop, with one wake-up for all that a step brings.
+    """Carries items from the engine's thread to an event loop, with one wake-up for all the items of a step.
 
-    A wake-up for each would hand the interpreter's lock back and forth once for every request in the batch.
+    A wake-up for each item would pass the GIL back and forth once for every request in the batch.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -153,11 +153,12 @@ class _Mailbox:
         self._items.append((queue, item))
         if not self._is_due:
             self._is_due = True
-            with suppress(RuntimeError):  # the event loop has closed, and nobody is left to tell
+            with suppress(RuntimeError):  # the event loop has closed, so nothing waits for the item
                 self.loop.call_soon_threadsafe(self._deliver)
 
     def _deliver(self) -> None:
-        self._is_due = False  # first, so that an item that comes from now on is either seen below or wakes the loop
+        # Cleared before draining: an item posted after the loop below ends must schedule another wake-up.
+        self._is_due = False
         while self._items:
             queue, item = self._items.popleft()
             queue.put_nowait(item)

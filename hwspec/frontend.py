@@ -61,7 +61,7 @@ class Frontend:
         self._info, self._reader = engine.info, engine.reader
         self._request_ids = itertools.count()
         self._loop = EngineLoop(engine)
-        self._shutdown = weakref.finalize(self, self._loop.shutdown)  # also when dropped, and at exit
+        self._shutdown = weakref.finalize(self, self._loop.shutdown)  # also runs on garbage collection and at exit
 
     def _read_prompts(self, prompts: object, params: ParamsInput, unknown: Mapping[str, object]) -> list[Checked]:
         _refuse_arguments(unknown, "generate")
@@ -141,7 +141,7 @@ class Frontend:
 
 
 def progress_bar(total: int, wanted: bool) -> tqdm:
-    """It shows only on a terminal."""
+    """A progress bar that is shown only on a terminal."""
     return tqdm(total=total, desc="Generating", unit=" prompts", leave=False, disable=None if wanted else True)
 
 

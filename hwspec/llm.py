@@ -113,7 +113,7 @@ class LLM(Frontend):
 
 @contextmanager
 def varied(llm: LLM, depth: int | None, overlap: bool | None) -> Iterator[None]:
-    """For benchmarks: run `llm` for a while with a fixed draft depth, or overlap on or off. None is as configured."""
+    """For benchmarks: temporarily fix the draft length, or turn overlap on or off. None keeps the configured value."""
     llm._loop.call(lambda engine: engine.vary(depth, overlap))
     try:
         yield

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from hwspec.errors import InvalidInputError
 
-# Named apart from typos, so that someone moving a script over knows to drop the option.
+# These get their own error in place of a spelling hint, so that someone porting a vLLM script knows to drop them.
 _VLLM_ONLY = frozenset(
     """allowed_local_media_path allowed_token_ids bad_words best_of chat_template_content_format compilation_config
     cpu_offload_gb data_parallel_size detokenize disable_custom_all_reduce disable_log_stats enable_chunked_prefill
@@ -47,7 +47,7 @@ def refusal(name: str, expected: str, value: object) -> InvalidInputError:
 
 
 class Options:
-    """Base of the frozen option dataclasses. Each check passes None only for a field whose default is None."""
+    """Base of the frozen option dataclasses. A check accepts None only for a field whose default is None."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         refuse_unknown(kwargs, cls.names(), cls.__name__)

@@ -24,9 +24,9 @@ from hwspec.workers.registry import load_backend
 @dataclass(frozen=True)
 class RankPlan:
     rank: int
-    weight_bytes: int  # the target's
+    weight_bytes: int  # of the target
     draft_weight_bytes: int
-    step_bytes: int  # an estimate from above; a GPU measures its own at start
+    step_bytes: int  # an upper estimate; a real GPU measures this at start
     block_bytes: int  # the draft's share included
     num_blocks: int
 
@@ -37,12 +37,12 @@ class Plan:
 
     tensor_parallel_size: int
     usable_bytes: int  # on each device
-    ranks: tuple[RankPlan, ...] = ()  # empty if the model cannot be split so
+    ranks: tuple[RankPlan, ...] = ()  # empty if the model cannot be split over this many ranks
     block_size: int = 0
     fits: bool = False
-    smallest_tensor_parallel_size: int | None = None  # that fits, if any does
+    smallest_tensor_parallel_size: int | None = None  # the smallest that fits, or None if none does
     reason: str | None = None
-    num_blocks: int = 0  # the least of any rank, which all then use
+    num_blocks: int = 0  # the minimum over the ranks, which all must use the same count
     max_model_len: int = 0
     num_sequences: int = 0  # of `max_model_len` tokens each
 
@@ -65,9 +65,10 @@ def make_plan(
     if isinstance(speculative_config, Mapping) and "device" in speculative_config:
         raise InvalidInputError("a plan covers one kind of device; plan a draft on another device by itself")
     backend = type(device, (_Imagined, load_backend(device)), {"memory_bytes": memory_bytes})
-    target = backend(replace(WorkerConfig(model, **options), load_format="dummy"))  # so that a head's files stay unread
+    # With dummy weights, not even an EAGLE head's weight files are opened.
+    target = backend(replace(WorkerConfig(model, **options), load_format="dummy"))
     worker = with_speculation(target, speculative_config)
-    worker.describe()  # reads the configs once, and refuses what no number of ranks would mend
+    worker.describe()  # reads the configs once, and raises the errors that no tensor parallel size would fix
 
     sizes = (other for other in range(1, target.spec.num_heads + 1) if not why_indivisible(target.spec, other))
     smallest = next((other for other in sizes if _plan(worker, other).fits), None)
@@ -75,7 +76,10 @@ def make_plan(
 
 
 class _Imagined(ModelWorker):
-    """Goes before a backend's class, and stands in for its device. Shapes, limits and counts stay the backend's."""
+    """A mixin, listed before a backend's class, that replaces its device with a memory size.
+
+    Shapes, limits and block counts are still computed by the backend.
+    """
 
     memory_bytes: int
     resident_bytes = 0  # the weights on this rank
@@ -127,7 +131,7 @@ def _plan(worker: BaseWorker, size: int) -> Plan:
 
 
 def _start(worker: BaseWorker, rank: int, size: int) -> BaseWorker:
-    # Ops that were made for describe() may not copy, and init_device() makes them again.
+    # The ops that describe() made may not be copyable. They are left out, since init_device() makes new ones.
     unneeded = {id(part.ops): None for part in _parts(worker)}
     worker = copy.deepcopy(worker, unneeded)
     worker.init_device(Group(rank, size, rank, size))
@@ -141,7 +145,7 @@ def _measure(worker: BaseWorker) -> RankPlan:
     target, *drafts = parts = _parts(worker)
     try:
         num_blocks = worker.determine_num_available_blocks()[0]
-    except InvalidInputError:  # a backend with a fixed count refuses instead of counting down to 0
+    except InvalidInputError:  # a backend with a fixed block count raises when it does not fit, and never returns 0
         num_blocks = 0
     return RankPlan(
         rank=target.group.rank,

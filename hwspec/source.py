@@ -15,7 +15,8 @@ from hwspec.errors import InvalidInputError
 class Source:
     """A folder, or a Hub repository whose files are downloaded once and only when asked for.
 
-    What the first `fetch` finds holds from then on, also for a copy on another node: a folder, or one commit.
+    The first `fetch` pins the source to a folder or to one Hub commit. The pin survives pickling, so a copy on another
+    node reads the same files.
     """
 
     def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None) -> None:
@@ -61,7 +62,9 @@ class Source:
 
     def _download(self, files: tuple[str, ...], optional: bool) -> Path:
         if self.commit and self._snapshot is None:
-            files = ("config.json", *files)  # the others may all be optional, and this one gives a copy its folder
+            # An unpickled copy needs one download that succeeds to learn its folder, and only this file is sure to
+            # exist.
+            files = ("config.json", *files)
         for file in files:
             if self._snapshot and self._is_known_missing(file):
                 continue

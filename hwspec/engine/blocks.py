@@ -1,4 +1,4 @@
-"""Who holds which KV block, and the prefix cache."""
+"""The allocator of KV cache blocks, and the prefix cache."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_total = num_blocks
         self.peak_used = 0
-        self.has_draft_kv: set[int] = set()  # full blocks that the draft has computed too
+        self.has_draft_kv: set[int] = set()  # full blocks whose KV the draft has computed too
         self._holders: dict[int, int] = {}
         self._next_untouched = 0
         self._empty: list[int] = []
@@ -42,7 +42,8 @@ class BlockPool:
         return blocks
 
     def free(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix's end is evicted before its start, which more requests share
+        # Reversed, so that the end of a prefix is evicted before its start, which more requests share.
+        for block in reversed(blocks):
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
@@ -52,18 +53,19 @@ class BlockPool:
                     self._empty.append(block)
 
     def remember(self, block: int, key: bytes) -> None:
-        """Make a held, full block findable, unless an equal one already is."""
+        """Enter a held, full block in the prefix cache, unless a block with the same hash is already there."""
         if key not in self._block_of and block not in self._hash_of:
             self._block_of[key], self._hash_of[block] = block, key
 
     def forget(self, block: int) -> None:
-        """Make a held block unfindable."""
+        """Remove a held block from the prefix cache."""
         self.has_draft_kv.discard(block)
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
 
     def _unused_block(self) -> int:
-        # Emptied blocks go first, so that a cache in RAM is touched no further than it has to be.
+        # Reuse freed blocks before untouched ones: a KV cache in RAM takes memory only for the blocks that were
+        # written.
         if self._empty:
             block = self._empty.pop()
         elif self._next_untouched < self.num_total:

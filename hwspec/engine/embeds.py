@@ -33,7 +33,7 @@ def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int,
     if has_token_ids:
         token_ids = token_id_tuple("prompt_token_ids", _tensor(prompt, "prompt_token_ids", 1).tolist())
         positions = _marked(_tensor(prompt, "embeds_mask", 1), len(token_ids))
-        given = set(positions.tolist())  # processors mark them with ids that the model lacks, such as -200
+        given = set(positions.tolist())  # multimodal processors put ids outside the vocabulary here, such as -200
         token_ids = tuple(
             PLACEHOLDER if index in given and not 0 <= token < info.vocab_size else token
             for index, token in enumerate(token_ids)
@@ -45,7 +45,7 @@ def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int,
             f"prompt_embeds has {len(rows)} rows; give one for each of the {len(positions)} positions that embeds_mask "
             f"marks, or for each of the {len(token_ids)} tokens"
         )
-    if not len(positions) or len(token_ids) >= info.max_model_len:  # the reader refuses the second
+    if not len(positions) or len(token_ids) >= info.max_model_len:  # `PromptReader` refuses a prompt that long
         return token_ids, None
     rows = rows.to("cpu")[positions if len(rows) == len(token_ids) else torch.arange(len(rows))].float()
     if not rows.to(getattr(torch, info.dtype)).isfinite().all():
@@ -54,7 +54,7 @@ def read_embeds(prompt: Mapping[str, Any], info: WorkerInfo) -> tuple[tuple[int,
 
 
 def _tensor(prompt: Mapping[str, Any], name: str, dimensions: int) -> torch.Tensor:
-    """A field as a tensor, out of any batch of one that transformers has put it in."""
+    """A field of the prompt as a tensor, without the batch dimension of size 1 that transformers may have added."""
     value = prompt[name]
     try:
         if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):

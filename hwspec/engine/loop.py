@@ -14,7 +14,7 @@ from hwspec.engine.outputs import Stats
 from hwspec.engine.request import Request
 from hwspec.errors import EngineDeadError
 
-PATIENCE_SECONDS = 5  # for the step in progress, at shutdown
+PATIENCE_SECONDS = 5  # how long shutdown waits for the step in progress before interrupting it
 
 T = TypeVar("T")
 
@@ -34,7 +34,9 @@ class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._commands: SimpleQueue[_Command | None] = SimpleQueue()
-        self._lock = threading.Lock()  # so that no command that awaits an answer is queued after the last is failed
+        # Without the lock, a command could be queued after a dying engine has emptied the queue, and its caller would
+        # wait forever.
+        self._lock = threading.Lock()
         self._death: EngineDeadError | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="hwspec-engine", daemon=True)
@@ -63,7 +65,7 @@ class EngineLoop:
         self._send(_Command(lambda: answer(function(self._engine)), answer))
 
     def call(self, function: Callable[[Engine], T]) -> T:
-        """Ask, and wait for the answer."""
+        """Like `ask`, but wait for the answer and return it."""
         answer: SimpleQueue[T | Exception] = SimpleQueue()
         self.ask(function, answer.put)
         if isinstance(result := answer.get(), Exception):
@@ -97,7 +99,7 @@ class EngineLoop:
     def _send(self, command: _Command) -> None:
         if threading.current_thread() is self._thread:
             raise RuntimeError("the LLM was called from its own engine thread, which would wait forever")
-        self.check_alive()  # before the lock, which a forked child may find held for good
+        self.check_alive()  # checked before taking the lock too, since in a forked child the lock may be held forever
         with self._lock:
             self.check_alive()
             self._commands.put(command)

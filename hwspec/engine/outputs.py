@@ -80,11 +80,11 @@ class Stats:
     num_accepted_tokens_per_pos: list[int]  # entry i: the drafts whose token i was accepted
     num_preemptions: int
     num_prefix_hit_tokens: int
-    busy_seconds: float  # that the worker (rank 0) spent on steps
+    busy_seconds: float  # the time that the worker (rank 0) spent on steps
     peak_used_blocks: int
     num_total_blocks: int
     num_free_blocks: int  # cached blocks that no request holds count as free
-    num_prefix_query_tokens: int = 0  # of the sequences that were started or resumed: what hits are a share of
+    num_prefix_query_tokens: int = 0  # of started or resumed sequences: the denominator of the hit rate
     num_running: int = 0  # sequences, of which a request has `n`
     num_waiting: int = 0
 

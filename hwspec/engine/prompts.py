@@ -15,9 +15,9 @@ from hwspec.text.detokenizer import Vocabulary
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import PromptEmbeds
 
-# Text longer than this for each token of the context is refused before it is tokenized.
+# Text with more characters than this per token of max_model_len is refused without spending time on tokenizing it.
 MAX_CHARS_PER_TOKEN = 256
-MAX_CHOICE_TOKENS = 2**24  # n times the prompt, since each choice has a copy
+MAX_CHOICE_TOKENS = 2**24  # limits n times the prompt's length, since each choice has its own copy of the prompt
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class PromptReader:
             raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
         pieces = self._chat.render(messages, template_options)
         self._check_size(text := "".join(pieces))
-        if len(pieces) > (limit := self._info.max_model_len):  # each is a token at least, and a call of the tokenizer
+        # Each piece is at least one token and costs a call of the tokenizer, so too many are refused before encoding.
+        if len(pieces) > (limit := self._info.max_model_len):
             raise PromptTooLongError(f"the conversation is too long for max_model_len={limit} tokens")
         return self._checked(
             [token for piece in pieces for token in self._encode(piece, add_special_tokens=False)], text

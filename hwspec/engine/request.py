@@ -13,7 +13,8 @@ from hwspec.sampling.params import SamplingParams
 from hwspec.text.detokenizer import Detokenizer, StopStrings, Vocabulary
 from hwspec.workers.messages import TokenLogprobs, WorkResult
 
-# A streamed request's deltas, then any request's output; or, at any point, the error that ended the engine.
+# What `Request.notify` receives: deltas (if it streams), then the output. An exception can come at any point, and means
+# that the engine has ended.
 Event = Delta | RequestOutput | Exception
 
 
@@ -132,7 +133,7 @@ class Choice:
 
     def _extend_prompt_logprobs(self, rows: list[TokenLogprobs]) -> None:
         known = self.request.prompt_logprobs
-        if rows:  # after a preemption, the first rows are ones that came before
+        if rows:  # a preempted prompt is prefilled again, so skip the rows that are already known
             known += map(self._named, rows[len(known) - 1 - self.sequence.num_computed :])
         if len(known) == self.sequence.num_prompt_tokens:
             self.sequence.needs_prompt_logprobs = False

@@ -15,7 +15,7 @@ MAX_LOGPROBS = 256
 MAX_STOP_STRINGS = 256
 MAX_STOP_STRING_CHARS = 4096
 MAX_LOGIT_BIAS = 1e9
-# Below this, dividing by the temperature could overflow, and noise no longer decides anything but exact ties.
+# Lower temperatures count as greedy: dividing by them could overflow, and noise would only break exact ties.
 GREEDY_BELOW = 1e-6
 
 

@@ -15,7 +15,7 @@ from hwspec.sampling.params import SamplingParams
 
 
 class Stage(IntFlag):
-    """The steps that a request needs. The host knows them, so skipping one needs no look at the device."""
+    """The stages of sampling that a request needs. They are kept on the host, so skipping one needs no device sync."""
 
     BIAS = auto()
     MIN_TOKENS = auto()
@@ -29,11 +29,12 @@ class Stage(IntFlag):
 class Rows:
     """N tokens to choose."""
 
-    stages: Stage  # host; what any row needs
+    stages: Stage  # host; the union of the rows' stages
     max_position: int  # host; no row's history reaches further
     slots: Tensor  # [N]
     positions: Tensor  # [N] where the chosen token goes; the slot's tokens before it are its history
-    # In a tree, the history is instead the slot's first so many tokens, [N], and some of the W after them, [N, W] bool.
+    # Set for the nodes of a draft tree: (a count [N], a mask [N, W] bool). A row's history is then the slot's first
+    # `count` tokens, and those of the W tree nodes after them that the mask marks as on its path.
     branch: tuple[Tensor, Tensor] | None = None
 
     def __getitem__(self, part: slice) -> Rows:
@@ -42,7 +43,7 @@ class Rows:
 
 
 class Sampler:
-    """Per-slot sampling state, and the way from logits to tokens.
+    """Per-slot sampling state, and the pipeline from logits to tokens.
 
     A row's token depends on its logits, settings, history and position alone: a stage that only other rows need
     leaves it bit for bit as it was.
@@ -119,7 +120,8 @@ class Sampler:
     def sample(self, scores: Tensor, rows: Rows, stream: int = 0) -> Tensor:
         """[N]: each row's token, or -1 where the scores are not numbers. Each `stream` has independent noise."""
         if Stage.NOISE not in rows.stages:
-            return self._ops.sample(scores, None, rows.slots, rows.positions)  # the seeds go unread
+            # Without noise the seeds are not read, so any tensor will do.
+            return self._ops.sample(scores, None, rows.slots, rows.positions)
         return self._ops.sample(scores, self.noisy(rows), self.seeds(rows, stream), rows.positions)
 
     def noisy(self, rows: Rows) -> Tensor:

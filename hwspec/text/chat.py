@@ -28,7 +28,7 @@ class ChatRenderer:
         self._special_start = re.compile(f"(?={'|'.join(map(re.escape, special_tokens)) or '(?!)'}).", re.DOTALL)
 
     def render(self, messages: Sequence[object], template_options: Mapping[str, Any]) -> list[str]:
-        cut = uuid.uuid4().hex  # marks the cuts on their way through the template
+        cut = uuid.uuid4().hex  # a marker for the cuts that survives the template
         values = itertools.count()
         marked = [self._marked(message, cut, values) for message in messages]
         try:
@@ -48,7 +48,7 @@ class ChatRenderer:
         return self._mark({**message, "content": content}, cut, values, MAX_MESSAGE_NESTING)
 
     def _mark(self, value: Any, cut: str, values: Iterator[int], depth: int) -> Any:
-        """Templates print other fields too, such as a name or the arguments of a tool call."""
+        """Mark the cuts in every nested string, since templates also print fields such as a tool call's arguments."""
         if next(values) >= MAX_CONVERSATION_VALUES:
             raise InvalidInputError(f"a conversation may hold at most {MAX_CONVERSATION_VALUES:,} fields and values")
         if isinstance(value, str):

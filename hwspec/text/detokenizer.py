@@ -1,4 +1,4 @@
-"""From tokens to text that can be streamed: whole characters, and nothing of a stop string."""
+"""From tokens to text that can be streamed: whole characters, and no part of a stop string."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._size = max(tokenizer.get_vocab().values()) + 1  # an output head may have more rows
+        self._size = max(tokenizer.get_vocab().values()) + 1  # the model's `lm_head` may have more rows
         added = tokenizer.added_tokens_decoder
         self.special = {index: token.content for index, token in added.items() if token.special}
         self.name = functools.cache(lambda token: self.decode([token]))  # logprobs name the same tokens over and over
@@ -55,7 +55,7 @@ class Detokenizer:
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special: bool) -> None:
         self._vocabulary, self._skip_special = vocabulary, skip_special
-        self._context: list[int] = []  # tokens already given out, as `_context_text`
+        self._context: list[int] = []  # tokens whose text, `_context_text`, was already returned
         self._context_text = ""
         self._held: list[int] = []
         tail = [token for token in prompt[-_CHARACTER_TOKENS:] if vocabulary.has_text(token, skip_special)]
@@ -83,7 +83,8 @@ class Detokenizer:
         text = self._vocabulary.decode(self._context + self._held)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
-        return self._vocabulary.decode(self._held)  # byte-fallback decoders void a whole run for one invalid byte
+        # With byte fallback, one invalid byte turns a whole run of byte tokens into U+FFFD, the context's included.
+        return self._vocabulary.decode(self._held)
 
     def _settle(self, context: list[int], unsent: int) -> None:
         text = self._vocabulary.decode(context)
@@ -98,13 +99,13 @@ class StopStrings:
         self.held = ""
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is now safe to show, and the stop string that this text completed, if it did and may."""
+        """The text that is now safe to show, and the stop string that it completed, if any and if `may_stop`."""
         seen, text, self.held = len(self.held), self.held + text, ""
         starts = [(text.find(stop, max(0, seen - len(stop) + 1)), len(stop)) for stop in self._stops if may_stop]
         if matches := [match for match in starts if match[0] >= 0]:
             start, length = min(matches)
             return text[: start + length * self._include], text[start : start + length]
-        # A place that starts no stop is never looked at again, so this takes one search for each character in all.
+        # A position that cannot start a stop string is never searched again, so the total is one search per character.
         safe = next((start for start in range(len(text)) if self._starts_a_stop(text[start:])), len(text))
         self.held = text[safe:]
         return text[:safe], None

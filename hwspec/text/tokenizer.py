@@ -38,7 +38,7 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
 
 
 def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
-    """Whether both have the same tokenizer.json, which is far quicker to learn than what their tokens are."""
+    """Whether both have the same tokenizer.json, which is far quicker than loading and comparing their vocabularies."""
     try:
         files = [_source(config).fetch("tokenizer.json") / "tokenizer.json" for config in (one, other)]
     except InvalidInputError:  # a tokenizer can do without this file, and loading it will report any other cause
