@@ -1,4 +1,7 @@
-"""The default workload. Acceptance depends on the kind of text, so the kinds take turns and any prefix is a mix."""
+"""The default workload.
+
+The acceptance rate depends on the kind of text, so the kinds alternate and the first few prompts are already a mix.
+"""
 
 BUILTIN_PROMPTS = (
     "Write a Python function that merges two sorted lists into one sorted list, with a docstring and an example.",

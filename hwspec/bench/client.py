@@ -1,6 +1,7 @@
 """Load on an OpenAI-compatible server: streamed requests from a fixed number of clients.
 
-It uses threads and the standard library's client, which cost little for each token on cores that the server may share.
+It uses threads and the standard library's HTTP client, which take little CPU time per token. That matters when the
+server runs on the same cores.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ class Endpoint:
         )
 
     def connect(self) -> http.client.HTTPConnection:
-        """It opens at its first request, and again after it is closed."""
+        """A connection, which opens at its first request and reopens after it is closed."""
         return self._kind(*self._address, timeout=SILENCE_SECONDS)
 
     def first_model(self) -> str:
@@ -90,7 +91,8 @@ class Endpoint:
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {}
                     text = choice.get("text") or delta.get("content") or ""
-                    # A chunk with only a role may come before any token, and one with only a reason after the last.
+                    # Chunks that hold only a role or only a finish reason bring no token, and would distort the
+                    # latencies.
                     if text or not ("role" in delta or choice.get("finish_reason")):
                         exchange.chunk_times.append(time.perf_counter())
                     pieces.append(text)
@@ -162,7 +164,7 @@ def run_load(
         for thread in clients:
             thread.join()
     finally:
-        pending.clear()  # after Ctrl-C
+        pending.clear()  # after Ctrl-C, this keeps the clients from sending more requests
     return [exchanges[index] for index in range(len(bodies))]
 
 

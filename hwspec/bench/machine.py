@@ -1,4 +1,4 @@
-"""What the machine can do and what this process took from it."""
+"""Measuring the device's memory bandwidth and this process's peak memory."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def read_bandwidth(info: WorkerInfo) -> float | None:
     """Bytes per second that a worker's device can read from its memory now, or None if that cannot be measured."""
     if info.device.startswith("cpu") and kernels.available():
         return _cpu_bandwidth(info.config.device_options.get("num_threads", usable_cores()))
-    if cuda := re.match(r"cuda:\d+", info.device):  # an emulated one has no index
+    if cuda := re.match(r"cuda:\d+", info.device):  # an emulated CUDA device has no index
         return _cuda_bandwidth(torch.device(cuda[0]))
     return None
 
 
 def _cpu_bandwidth(threads: int) -> float | None:
-    """Measured in a child, because the buffer that it reads would otherwise count as the model's peak memory."""
+    """Measured in a subprocess, because its buffer would otherwise count toward the model's peak memory."""
     code = f"from hwspec.workers.cpu import kernels; print(kernels.read_bandwidth({threads:d}))"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     child = subprocess.run([sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True)
@@ -58,7 +58,7 @@ def _cuda_bandwidth(device: torch.device) -> float | None:
         data.sum()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
-        for _ in range(_CUDA_PASSES):  # queued together, so that launching hides behind reading
+        for _ in range(_CUDA_PASSES):  # queued together, so that launch overhead is not measured
             data.sum()
         end.record()
         end.synchronize()

@@ -86,8 +86,9 @@ def _read_file(path: Path, item_of: Callable[[object], _Item], table_advice: str
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
-    # Not splitlines(), which also splits at characters that a JSON string may hold. Joined files have inner BOMs.
+    """The lines that are not blank, with their numbers."""
+    # Not splitlines(), which also splits at characters that a JSON string may hold. Concatenated files can have a BOM
+    # at the start of any line.
     stripped = (line.removeprefix("\ufeff").strip() for line in text.split("\n"))
     return ((number, line) for number, line in enumerate(stripped, 1) if line)
 
@@ -144,10 +145,10 @@ def _conversation(messages: object) -> list[dict[str, Any]]:
         isinstance(message, dict) and {"role", "content"} <= message.keys() for message in messages
     ):
         raise refusal("'messages'", "a list of objects with a 'role' and a 'content'", messages)
-    for message in messages:  # a template would take "User" for a role of its own
+    for message in messages:  # a chat template would treat "User" as an unknown role
         if (role := unicodedata.normalize("NFKC", str(message["role"])).strip(" .").lower()) in _ROLES:
             message["role"] = role
-    while messages and messages[-1]["role"] == "assistant":  # a data set's own answer, which the model is to write
+    while messages and messages[-1]["role"] == "assistant":  # drop a data set's reference answer: the model writes it
         messages.pop()
     if not messages:
         raise InvalidInputError("'messages' has nothing to answer")

@@ -44,7 +44,7 @@ class Rates:
     output_tokens: int
     prefill_s: float
     decode_s: float
-    idle_share: float | None  # of the time from submitting a batch to its last token, what the worker spent waiting
+    idle_share: float | None  # the worker's idle share of the time from submitting a batch to its last token
 
     @classmethod
     def of(cls, batches: Sequence[Batch], busy_seconds: float | None = None) -> Self:
@@ -93,11 +93,11 @@ class Comparison:
     num_different: int
     acceptance_rate: float | None
     acceptance_per_position: list[float]  # entry i: the share of drafts whose token i was accepted
-    tokens_per_step: float | None  # for one request
+    tokens_per_step: float | None  # per request, not per batch
 
     @classmethod
     def of(cls, plain: Sequence[Batch], speculative: Sequence[Batch], counts: Sequence[tuple[Stats, Stats]]) -> Self:
-        """`counts` are the engine's, before and after each speculative batch."""
+        """`counts` are the engine's stats before and after each speculative batch."""
         outputs = list(chain.from_iterable(speculative))
         num_different = sum(
             one.outputs[0].token_ids != other.outputs[0].token_ids
@@ -145,7 +145,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Bandwidth:
-    """How near plain decoding comes to the speed of memory, which shows whether it is a fair baseline."""
+    """How close plain decoding comes to the memory bandwidth, which shows whether it is a fair baseline."""
 
     read_bytes_per_s: float | None  # the mean of readings spread over the run; None: not measured
     streamed_bytes_per_s: float | None
@@ -175,12 +175,12 @@ class Report:
 
 
 def _decoded(output: RequestOutput) -> int:
-    """The tokens after the first, which prefill yields."""
+    """The number of decoded tokens: all but the first, which comes from prefill."""
     return len(output.outputs[0].token_ids) - 1
 
 
 def _decode_steps(output: RequestOutput) -> int:
-    """Each step yields one token besides those it accepts, unless the answer ends among them."""
+    """Each step yields its accepted tokens and a bonus token, unless the answer ends before the bonus token."""
     return max(_decoded(output) - output.metrics.num_accepted_tokens, output.metrics.num_drafts)
 
 

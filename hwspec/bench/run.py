@@ -16,7 +16,7 @@ from hwspec.options import refusal
 from hwspec.sampling.params import SamplingParams
 
 WARM_UP_TOKENS = 16
-BANDWIDTH_READINGS = 8  # after the first; a shared machine's bandwidth can change by half within a run
+BANDWIDTH_READINGS = 8  # besides the first; a shared machine's bandwidth can change by half within a run
 
 TokenPrompts = Sequence[Sequence[int]]
 
@@ -31,7 +31,7 @@ class _Mode:
     depth: int | None = None
     overlap: bool | None = None
     batches: list[Batch] = field(default_factory=list)
-    counts: list[tuple[Stats, Stats]] = field(default_factory=list)  # the engine's, before and after each batch
+    counts: list[tuple[Stats, Stats]] = field(default_factory=list)  # the engine's stats around each batch
 
     def run(self, prompts: TokenPrompts) -> None:
         llm = self.llm
@@ -66,7 +66,8 @@ def run_benchmark(
 
     `compare_lengths` adds a run at each of these fixed draft lengths, and `compare_overlap` one with overlap off and
     one with it on. The runs of a batch are back to back and take turns to go first, so a machine whose speed drifts
-    favours none. `plain_llm` takes the plain runs, which shows what speculation costs when it is switched off.
+    favours none. If `plain_llm` is given, it does the plain runs, so that they carry no overhead from speculation that
+    is switched off.
 
     >>> llm = LLM(target, speculative_config={"model": draft}, enable_prefix_caching=False)
     >>> report = run_benchmark(llm, random_prompts(llm, 8, 128), SamplingParams(temperature=0, max_tokens=96))
@@ -129,7 +130,7 @@ def run_benchmark(
 
 
 def _modes(llm: LLM, plain_llm: LLM, params: SamplingParams, lengths: Sequence[int], overlap: bool) -> list[_Mode]:
-    """Plain, then speculative if `llm` speculates, then the variants of the later one."""
+    """Plain, then speculative if `llm` speculates, then the variants of the last of those."""
     speculation = llm.describe().speculation
     if lengths and speculation is None:
         raise InvalidInputError("comparing draft lengths needs speculation; give a draft model or the ngram method")

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from hwspec.bench.client import Endpoint, Exchange, RequestError, request_body, run_load
 from hwspec.bench.prompt_files import Prompt
 
-RANDOM_IDS = range(3, 256)  # in any vocabulary, since a server does not say how large its own is
+RANDOM_IDS = range(3, 256)  # ids that every vocabulary has, since a server does not report its vocabulary size
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Latency:
 
 @dataclass(frozen=True)
 class ServingReport:
-    """Tokens and latencies are those of the requests that succeeded. The time is that of all."""
+    """Tokens and latencies are those of the requests that succeeded. `seconds` covers all requests."""
 
     url: str
     model: str
@@ -103,7 +103,7 @@ def benchmark_server(
 ) -> ServingReport:
     """By default the model is the first that the server lists, and text goes to the chat route if that takes it."""
     model = model or endpoint.first_model()
-    warm_up: Prompt | list[int] = "Hello"  # none of the prompts, which would then be in the server's prefix cache
+    warm_up: Prompt | list[int] = "Hello"  # not a real prompt, which would stay in the server's prefix cache
     if isinstance(prompts[0], list) and isinstance(prompts[0][0], int):
         warm_up, chat = [RANDOM_IDS[0]], False
 

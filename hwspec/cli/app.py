@@ -1,4 +1,4 @@
-"""The commands, and how each way of ending becomes an exit status."""
+"""The commands, and the exit status for each kind of error."""
 
 from __future__ import annotations
 

@@ -62,5 +62,5 @@ def check_backend(
 
 
 def _one_line(text: str) -> str:
-    """A plugin's words can neither steer the terminal nor pass for another row."""
+    """Sanitize a plugin's text, so that it can neither send terminal escapes nor fake another row."""
     return terminal.visible(" ".join(text.split()))

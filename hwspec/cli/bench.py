@@ -23,7 +23,7 @@ from hwspec.sampling.params import SamplingParams
 MAX_PROMPTS = 100_000
 MAX_CONCURRENCY = 4096
 MAX_SENT = 10**8
-REQUESTS_PER_CLIENT = 4  # by default, so that the start and the end are a small part of a run
+REQUESTS_PER_CLIENT = 4  # the default; enough that ramp-up and ramp-down are a small part of a run
 
 
 @with_option_flags(
@@ -92,7 +92,7 @@ def bench(
         if count * rounds * (input_len or 1) > MAX_SENT:
             raise InvalidInputError(f"--num-prompts times --rounds times --input-len may be at most {MAX_SENT:,}")
         workload = input_len or list(islice(cycle(texts), count))
-        # Only some servers know ignore_eos.
+        # Not every server accepts ignore_eos, so it is sent only when it is on.
         sampling = {name: value for name, value in sampling_options.items() if name != "ignore_eos" or value}
         _bench_server(url, api_key, served, workload, count * rounds, sampling, clients, chat, as_json)
         return

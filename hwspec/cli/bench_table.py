@@ -1,4 +1,4 @@
-"""A benchmark report for people."""
+"""Printing a benchmark report as tables."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _comparison(comparison: Comparison | None) -> Iterator[tuple[str, str]]:
         yield "", f"quartiles {paired.q1:.2f} to {paired.q3:.2f}, range {paired.min:.2f} to {paired.max:.2f}"
     yield "Identical tokens", "yes" if comparison.identical else f"NO: {comparison.num_different} answers differ"
     yield "Acceptance rate", _shown(comparison.acceptance_rate, ".1%")
-    shares = [share for share in comparison.acceptance_per_position if share]  # they only fall
+    shares = [share for share in comparison.acceptance_per_position if share]  # never rising, so zeros are at the end
     yield "Acceptance by position", " ".join(f"{share:.0%}" for share in shares) or "n/a"
     yield "Tokens per step", _shown(comparison.tokens_per_step, ".2f")
 

@@ -56,13 +56,13 @@ def chat(
                 terminal.note("stopped")
             all_answered &= not answer.failed
             history = [*asked, {"role": "assistant", "content": answer.text}]
-    if not (all_answered or interactive):  # a script cannot see the error line
+    if not (all_answered or interactive):  # a script learns of a failed turn only from the exit status
         raise typer.Exit(1)
 
 
 def _turns(interactive: bool) -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        # Bad bytes then cost one turn, which the prompt's own check refuses, and not the chat.
+        # Invalid bytes then fail only their own turn, in the prompt check. A decoding error here would end the chat.
         sys.stdin.reconfigure(errors="surrogateescape")
     for line in _typed_lines() if interactive else sys.stdin:
         if turn := line.removeprefix("\ufeff").strip():

@@ -82,7 +82,7 @@ class Settings:
 def with_option_flags(*, without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
     """Give a command a flag for each option of `LLM` and `SamplingParams`. It gets them as its `settings` parameter.
 
-    `without` names the options that make no sense for this command, and `defaults` those where it has its own.
+    `without` names the options that make no sense for this command, and `defaults` overrides their default values.
     """
 
     def decorate(command: Command) -> Command:
@@ -96,7 +96,7 @@ def with_option_flags(*, without: Collection[str] = (), **defaults: Any) -> Call
 
         own = inspect.signature(command, eval_str=True).parameters
         parameters = [own[name] for name in own if name != "settings"] + [flag.parameter() for flag in flags.values()]
-        # typer reads a command's flags from these two.
+        # typer reads a command's flags from these two attributes.
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -165,7 +165,8 @@ def _settings(options: dict[str, Any]) -> Settings:
             if options.setdefault("speculative_config", {}).setdefault(key, value) != value:
                 raise InvalidInputError(f"{_spelling(name)} and {key!r} in --speculative-config disagree; give one")
     if options.get("speculative_config", {}).get("proposer"):
-        # As under `python -m`, a module in this folder can be named. It goes last, so that it hides no package.
+        # Let a proposer be imported from the current folder, as under `python -m`. The folder goes last on the path, so
+        # that it shadows no installed package.
         sys.path.append(os.getcwd())
     sampling = {name: options.pop(name) for name in SamplingParams.names() if name in options}
     return Settings(model, options, sampling)
@@ -196,7 +197,7 @@ def json_object(name: str, text: str) -> dict[str, Any]:
 
 
 def _integer_if_one(text: str) -> int | str:
-    """Anything else stays text, for the option's own check to accept or refuse."""
+    """`text` as an integer if it is one. Other text is left for the option's own check to accept or refuse."""
     try:
         return int(text)
     except ValueError:

@@ -45,7 +45,8 @@ def serve(
         from hwspec.server.run import run_server
 
         def load() -> ServedLLM:
-            llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)  # the latter has the seed
+            # `sampling_options` holds only the seed.
+            llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)
             announce(model, llm)
             return llm
 
@@ -61,13 +62,14 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not host:  # as from an unset variable, and it would mean every interface
+    if not host:  # likely an unset shell variable, and it would listen on every interface
         raise InvalidInputError("--host is empty; give an address, such as 127.0.0.1")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, TypeError) as error:  # the latter for a name that cannot be encoded
+    except (OSError, TypeError) as error:  # TypeError is for a name that cannot be encoded
         raise InvalidInputError(f"cannot listen there: {error}; choose another --port or --host") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it, so no token waits for more
+    # Connections inherit this. Without it, TCP would hold a token back until there is more to send.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 

@@ -1,4 +1,4 @@
-"""A server's benchmark report for people."""
+"""Printing a server's benchmark report as a table."""
 
 from __future__ import annotations
 

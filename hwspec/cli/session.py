@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try --dtype float32"
 OPEN_FILES = 65536
-OBJECTS_PER_COLLECTION = 1_000_000  # while a model loads: more than the imports make
+OBJECTS_PER_COLLECTION = 1_000_000  # the GC threshold while a model loads: more objects than the imports create
 
 
 def load(model: str, options: Mapping[str, Any]) -> LLM:
@@ -33,7 +33,7 @@ def load(model: str, options: Mapping[str, Any]) -> LLM:
 
 @contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Importing torch and transformers makes objects that last, which the garbage collector would scan many times."""
+    """Importing torch and transformers creates many long-lived objects, which the GC would scan again and again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(OBJECTS_PER_COLLECTION)
     try:
@@ -57,7 +57,7 @@ def announce(model: str, llm: Frontend) -> None:
 
 
 def allow_many_connections() -> None:
-    """The usual limit of 1,024 open files is less than a server's queue holds."""
+    """The usual limit of 1,024 open files is too low for as many connections as a server's queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         with suppress(ValueError, OSError):  # the system may have a lower limit of its own

@@ -1,4 +1,4 @@
-"""Writing text from users and models so that a terminal shows it and never obeys it."""
+"""Writing text from users and models so that a terminal never acts on escape sequences in it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0
 
 
 def visible(text: str) -> str:
-    """Spell out control characters. It goes by character, so a sequence split across two writes is disarmed too."""
+    """Escape control characters one by one, which also handles an escape sequence split across two writes."""
     return text.translate(_CONTROLS)
 
 

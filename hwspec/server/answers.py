@@ -31,22 +31,23 @@ class Answer(ABC):
 
     def __init__(self, body: Generation, model: str, prompts: Sequence[Prompt], speller: Speller) -> None:
         self._body, self._prompts, self._speller = body, prompts, speller
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._common = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._started: set[int] = set()
         self._prompt_logprobs: dict[int, list[Logprobs | None] | None] = {}
         self._held: defaultdict[int, list[Delta]] = defaultdict(list)
 
     def whole(self, outputs: Sequence[RequestOutput]) -> bytes:
         self._prompt_logprobs = {index: output.prompt_logprobs for index, output in enumerate(outputs)}
-        # One by one, since encoding holds the interpreter's lock.
+        # Choices are encoded one by one, since a single long call of the encoder would hold the GIL and stall the
+        # engine.
         choices = ",".join(
             _encode(self._choice(index, choice)) for index, output in enumerate(outputs) for choice in output.outputs
         )
-        rest = _encode({**self._head, "object": self.whole_object, "usage": self._usage(outputs)})
+        rest = _encode({**self._common, "object": self.whole_object, "usage": self._usage(outputs)})
         return f'{rest[:-1]},"choices":[{choices}]}}'.encode()
 
     def chunks(self, prompt: int, delta: Delta) -> Iterator[bytes]:
-        """A prompt's logprobs come with its first choice, so deltas that overtake that one wait for it."""
+        """A prompt's logprobs come with its first choice, so earlier deltas of other choices are held until then."""
         if self.scores_prompts and prompt not in self._prompt_logprobs:
             self._held[prompt].append(delta)
             if delta.prompt_logprobs is None:
@@ -67,7 +68,7 @@ class Answer(ABC):
         """The text and logprobs of a choice."""
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None) -> bytes:
-        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        chunk = {**self._common, "object": self.chunk_object, "choices": choices}
         if self._body.stream_options.include_usage:
             chunk["usage"] = usage
         return _encode(chunk).encode()

@@ -25,10 +25,10 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"  # the format that eve
 
 @dataclass
 class Status:
-    """Where the server is in its life. The main thread sets it, and the event loop reads it."""
+    """Whether the server is loading, serving or stopping. The main thread sets it, and the event loop reads it."""
 
     service: Service | None = None  # None while the model loads
-    deadline: float | None = None  # by `time.monotonic`, for the open requests, once the server is told to stop
+    deadline: float | None = None  # by `time.monotonic`, for open requests to end; set at shutdown
 
     def check_open(self, path: str) -> None:
         if self.service is None:
@@ -49,7 +49,7 @@ class ErrorBody(BaseModel):
 
 
 class _Generated(Response):
-    """Generates while it is sent, so that one `finally` covers a request from its place in the queue to its end."""
+    """A response that generates while it is sent, so that one `finally` covers a request from queueing to its end."""
 
     def __init__(self, service: Service, kind: type[Generation], data: bytes) -> None:
         super().__init__()
@@ -71,12 +71,13 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
         exception_handlers=dict.fromkeys(
             (ApiError, InvalidInputError, EngineDeadError, HTTPException, Exception), _refuse
         ),
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},  # it can carry prompts
+        # Telemetry can leak prompts.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.add_middleware(Gate, api_key=api_key, is_loopback=is_loopback, check_open=status.check_open)
 
     def service() -> Service:
-        assert status.service is not None  # or the gate would have answered
+        assert status.service is not None  # otherwise `Gate` would have answered 503
         return status.service
 
     def card(name: str) -> dict[str, Any]:
@@ -123,7 +124,7 @@ def make_app(status: Status, *, api_key: str | None, is_loopback: bool) -> FastA
 
 
 def _schema_of_route(kind: type[Generation]) -> dict[str, Any]:
-    """The body is no parameter of its route, since FastAPI would parse it on the event loop."""
+    """The body's schema, given by hand: as a route parameter, FastAPI would parse the body on the event loop."""
     body = {"schema": {"$ref": SCHEMA_REFERENCE.format(model=kind.__name__)}}
     return {
         "requestBody": {"required": True, "content": {"application/json": body}},

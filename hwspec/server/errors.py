@@ -15,7 +15,7 @@ MAX_MESSAGE_CHARS = 2000  # a message may quote the request
 
 @dataclass(eq=False)
 class ApiError(Exception):
-    """Ends one request. It is no `ValueError`, so that it passes through pydantic's validators as it is."""
+    """Ends one request. It is not a `ValueError`, which pydantic would wrap when a validator raises it."""
 
     status: int
     message: str

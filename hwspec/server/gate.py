@@ -1,4 +1,4 @@
-"""What every request passes before its route: who may ask, how much they may send, and whether they are still there."""
+"""Checks before every route: authentication and the body's size. It also cancels a request whose client has left."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Gate:
             if not is_right and path not in OPEN_PATHS:
                 message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
                 raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        # Without a key, any web page that the user opens could call the server, also by pointing its own name here.
+        # Without a key, any web page that the user opens could call the server, directly or by DNS rebinding.
         elif "origin" in headers:
             raise ApiError(403, "a request with an Origin header, as from a web page, needs a server with --api-key")
         elif self._is_loopback and not _LOCAL_HOST.fullmatch(headers.get("host", "")):

@@ -13,7 +13,7 @@ LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class Speller:
-    """Names tokens such that no two that read differently share a name, since names are keys."""
+    """Gives tokens with different bytes different names, since the names are JSON keys and would otherwise collide."""
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._vocabulary = vocabulary
@@ -78,7 +78,7 @@ def for_completion(
     return {
         "tokens": [speller.name(token) for token in token_ids],
         "token_logprobs": [row and _finite(row[token].logprob) for token, row in zip(token_ids, rows, strict=True)],
-        # Least likely first, so that of two tokens that read alike the likelier one stays.
+        # Least likely first, so that of two tokens with the same name the likelier one keeps the key.
         "top_logprobs": [
             row and {speller.name(token): _finite(row[token].logprob) for token in _by_rank(row)[::-1]} for row in rows
         ],

@@ -17,7 +17,7 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    """A server's registry. What the engine counts is read at each scrape, from `snapshot`, which must not wait."""
+    """A server's registry. The engine's counts are read at each scrape from `snapshot`, which must not block."""
 
     def __init__(self, model: str, snapshot: Callable[[], Stats]) -> None:
         self._model, self._snapshot = model, snapshot

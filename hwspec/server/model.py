@@ -18,8 +18,11 @@ from hwspec.text.detokenizer import Vocabulary
 
 
 class ServedLLM(AsyncLLM):
-    """Adds what a server needs and the public API lacks: prompts that are checked before they run, deltas together
-    with outputs, and answers that never wait for a step."""
+    """An `AsyncLLM` with what a server needs and the public API lacks.
+
+    It checks prompts before they run, yields deltas together with outputs, and reports its state without waiting for a
+    step.
+    """
 
     @property
     def vocabulary(self) -> Vocabulary | None:
@@ -56,7 +59,7 @@ class ServedLLM(AsyncLLM):
         return self._run(checked, streams=True, events=queue)
 
     def fail_open_calls(self, cause: str) -> None:
-        """End every `events`, from its event loop. The engine would do so only after the step in progress."""
+        """Fail every open `events` stream now, where the engine would first finish its step. Call on the event loop."""
         for queue in self._queues:
             queue.put_nowait((0, EngineDeadError(cause)))
 

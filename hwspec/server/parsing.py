@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from hwspec.server.errors import ApiError
 from hwspec.server.protocol import Generation, Message
 
-# Strings, lists and objects. The parser holds the interpreter's lock, and millions of them would keep it for seconds.
+# The most strings, lists and objects in a body. The JSON parser holds the GIL, and millions would block it for seconds.
 MAX_PARTS = 2**19
 
 
@@ -21,7 +21,8 @@ def parse(kind: type[Generation], data: bytes) -> Generation:
         text = data.decode(json.detect_encoding(data), "surrogatepass")  # as `json.loads` would
         if _has_too_many_parts(text):
             raise ApiError(400, f"the body may hold at most {MAX_PARTS:,} strings, lists and objects")
-        # Numbers have no such limit, so a Python function reads them: each call lets other threads take the lock.
+        # MAX_PARTS does not count numbers. Parsing them in a Python function lets other threads take the GIL at each
+        # call.
         fields = json.loads(text or "null", parse_int=lambda word: int(word), parse_float=lambda word: float(word))
     except json.JSONDecodeError as error:
         raise ApiError(400, f"the body is not valid JSON: {error.msg} at character {error.pos}") from None
@@ -36,7 +37,7 @@ def parse(kind: type[Generation], data: bytes) -> Generation:
 
 
 def _has_too_many_parts(text: str) -> bool:
-    """Without its escapes, the text alternates at each quote between what is outside a string and what is inside."""
+    """Count without parsing: once escapes are removed, each quote switches between outside and inside a string."""
     text = text.replace("\\\\", "").replace('\\"', "")
     if (strings := text.count('"') // 2) > MAX_PARTS:
         return True
@@ -45,7 +46,7 @@ def _has_too_many_parts(text: str) -> bool:
 
 
 def _explain(kind: type[BaseModel], fields: Any, error: Mapping[str, Any]) -> ApiError:
-    """One sentence for one of pydantic's errors, which names the field and none of the members of its union."""
+    """One sentence for one of pydantic's errors, naming the field but not the member types of its union."""
     name, *rest = error["loc"]
     path = name
     if name == "messages" and len(rest) > 1:

@@ -20,12 +20,12 @@ MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 
-# These cannot change the answer.
+# Fields that are accepted and ignored, since they cannot change the answer.
 _IGNORED = frozenset(
     """metadata parallel_tool_calls prediction prompt_cache_key prompt_cache_options prompt_cache_retention
     safety_identifier service_tier store user""".split()  # noqa: SIM905
 )
-# These would, except with the values that ask for nothing.
+# Fields that would change the answer. Each is refused unless it has one of these values, which have no effect.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "add_special_tokens": (),
     "best_of": (1,),
@@ -134,7 +134,7 @@ class Generation(_Object):
     @classmethod
     def _keeps(cls, name: str, value: object) -> bool:
         if name in cls.model_fields:
-            if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:  # before an error is made for each entry
+            if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:  # or pydantic may build an error for each
                 raise ApiError(400, f"{name} may have at most {MAX_LISTED_TOKENS} entries", name)
             return True
         if name in _IGNORED or value in _UNSUPPORTED.get(name, ()):
@@ -200,7 +200,8 @@ class CompletionRequest(Generation):
 
     def _own_params(self) -> dict[str, Any]:
         own = {"prompt_logprobs": self.logprobs if self.echo else None}
-        # The engine ends a request at a token, so one is made, and left out of the answer.
+        # The engine cannot end a request without a token, so for max_tokens=0 one is generated and left out of the
+        # answer.
         return own | {"max_tokens": 1} if self.max_tokens == 0 else own
 
 
@@ -215,7 +216,8 @@ class ChatRequest(Generation):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS, description=f"an integer from 0 to {MAX_LOGPROBS}")
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    # Text here would reach the template unmarked, and could forge a turn or replace the template.
+    # Only booleans: a string would reach the template with its special tokens intact, and could forge a turn or replace
+    # the template.
     chat_template_kwargs: dict[str, bool] | None = Field(None, description="an object of true or false values")
 
     @property

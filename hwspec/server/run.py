@@ -1,4 +1,4 @@
-"""The server's life: it answers while the model loads, serves, and lets open requests finish when told to stop."""
+"""Running the server: it answers 503 while the model loads, serves, and lets open requests finish at shutdown."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def run_server(
     signals: list[int] = []
 
     def stop(number: int, frame: object) -> None:
-        if status.service is None:  # unwinding the load releases what it has taken, such as a private Ray
+        if status.service is None:  # still loading: raising releases what was taken so far, such as a private Ray
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(0)
         status.deadline = time.monotonic() + (0 if signals else shutdown_timeout)
         signals.append(number)
@@ -54,12 +54,12 @@ def run_server(
     with _handling(stop), _serving(app, listener, status) as loop:
         llm = load()
         try:
-            gc.freeze()  # a full collection of all that was imported would stall every stream
+            gc.freeze()  # a garbage collection that scans all that was imported would stall every stream
             status.service = Service(llm, names, max_queued, chat_template)
             logger.info("serving %s at http://%s:%d/v1", names[0], f"[{host}]" if ":" in host else host, port)
             asyncio.run_coroutine_threadsafe(status.service.watch(lambda: status.deadline), loop).result()
         finally:
-            with _handling(signal.SIG_DFL):  # this waits for the step in progress, and one more signal does not
+            with _handling(signal.SIG_DFL):  # closing waits for the current step; another signal kills the process
                 llm.close()
     if signal.SIGINT in signals:
         raise KeyboardInterrupt

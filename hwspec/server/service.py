@@ -1,4 +1,4 @@
-"""Running the requests that the routes receive: the queue's limit, parsing and tokenizing, health and the end."""
+"""Running the requests that the routes receive: the queue's limit, parsing and tokenizing, health and shutdown."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from hwspec.server.protocol import CompletionRequest, Generation
 from hwspec.server.streaming import send_events
 
 LARGE_BODY_BYTES = 64 * 1024
-MAX_ECHOED_LOGPROBS = 2**22  # since n choices repeat them at no cost in steps
-WATCH_SECONDS = 0.25  # each look takes the interpreter's lock from the engine
+MAX_ECHOED_LOGPROBS = 2**22  # n choices each repeat the prompt's logprobs, so a cheap request can have a huge answer
+WATCH_SECONDS = 0.25  # each poll takes the GIL from the engine's thread
 PING_SECONDS = 3  # for idle ranks to answer
 
 logger = logging.getLogger(__name__)
@@ -40,13 +40,13 @@ class Service:
     def __init__(self, llm: ServedLLM, names: Sequence[str], max_queued: int, chat_template: str | None) -> None:
         self.llm, self.names, self.created = llm, names, int(time.time())
         self._chat_template = chat_template
-        if chat_template:  # a mistake in it is the operator's to see, and not each client's
+        if chat_template:  # fail at start, where the operator sees it, and not in each client's request
             llm.check_template(chat_template)
         self._capacity = llm.describe().max_num_seqs + max_queued
-        self._num_choices = 0  # taken in and not yet ended
+        self._num_choices = 0  # admitted and not yet finished
         self._num_responses = 0  # not yet sent to their end
         self._speller = Speller(llm.vocabulary)
-        # Large bodies take turns, so that they cannot hold up small ones, nor take their memory all at once.
+        # Large bodies are parsed one at a time, so that they neither delay small ones nor all take memory at once.
         self._large_lane = ThreadPoolExecutor(1, "hwspec-large")
         self.metrics = Metrics(names[0], self._snapshot)
 
@@ -68,7 +68,7 @@ class Service:
             self._num_responses -= 1
 
     async def check_health(self) -> None:
-        """Never waits for a step: one in progress fails by itself if a rank dies. Idle ranks are asked."""
+        """Ping the ranks only if they are idle. A step in progress fails by itself if a rank dies."""
         self.llm.check_alive()
         if not self.llm.is_busy:
             try:
@@ -92,7 +92,7 @@ class Service:
             self.llm.fail_open_calls("the server was shut down")
 
     async def _parse_large(self, kind: type[Generation], data: bytes) -> Generation:
-        self._take_room(1)  # so that the queue's limit holds for the bodies that wait their turn
+        self._take_room(1)  # bodies that wait to be parsed count toward the queue's limit too
         try:
             return await asyncio.get_running_loop().run_in_executor(self._large_lane, parse, kind, data)
         finally:
@@ -190,6 +190,6 @@ class Service:
         return checked, CompletionAnswer(body, model, prompts, self._speller)
 
     def _snapshot(self) -> Stats:
-        """The engine does not yet know of requests that are being tokenized, or that came during this step."""
+        """Stats that also count as waiting the requests being tokenized or that came during this step."""
         stats = self.llm.snapshot()
         return replace(stats, num_waiting=max(self._num_choices - stats.num_running, 0))

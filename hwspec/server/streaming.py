@@ -32,7 +32,7 @@ async def send_events(events: AsyncGenerator[bytes, None], send: Send) -> None:
         try:
             async with aclosing(events):
                 async for event in events:
-                    if is_sending and len(unsent) >= MAX_UNREAD_EVENTS:  # a send waits only on a full socket
+                    if is_sending and len(unsent) >= MAX_UNREAD_EVENTS:  # a send blocks only if the socket is full
                         unsent.clear()
                         raise ApiError(400, f"the client fell {MAX_UNREAD_EVENTS} events behind", code="slow_client")
                     unsent.append(event)
