@@ -1,4 +1,4 @@
-"""The seam between the engine and its workers."""
+"""The interface between the engine and its workers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class BaseExecutor(ABC):
 
     @abstractmethod
     def determine_num_available_blocks(self) -> tuple[int, int]:
-        """(num_gpu_blocks, num_cpu_blocks), each the least of any rank."""
+        """(num_gpu_blocks, num_cpu_blocks), each the minimum over the ranks."""
 
     @abstractmethod
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:

@@ -21,7 +21,7 @@ class LocalExecutor(BaseExecutor):
     >>> llm = LLM.from_executor(LocalExecutor(CPUWorker(WorkerConfig(model))))
     """
 
-    # Steps write on another thread to what is made at start, which a caller's inference mode would forbid.
+    # Tensors made under a caller's inference mode could not be updated in place by steps, which run on another thread.
     @torch.inference_mode(False)
     def __init__(self, worker: BaseWorker) -> None:
         if not isinstance(worker, BaseWorker):
@@ -68,7 +68,7 @@ class LocalExecutor(BaseExecutor):
 
     def shutdown(self) -> None:
         self._cause_of_death = self._cause_of_death or "the executor was shut down"
-        if self._owns_worker:  # a second call must leave the worker to whoever has it by then
+        if self._owns_worker:  # a second call must not stop a worker that another executor has taken since
             self._owns_worker = False
             for part in self._worker.workers:
                 part.has_executor = False

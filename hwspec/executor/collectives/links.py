@@ -1,4 +1,4 @@
-"""What carries host tensors between ranks."""
+"""Transports for host tensors between ranks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
-# The driver alone decides when a rank is late, so no library may give up first. Milliseconds of it fit 31 bits.
+# A timeout long enough never to fire: only the driver decides when a rank is late. In milliseconds it still fits a
+# signed 32-bit integer.
 PATIENCE = timedelta(days=20)
 
 

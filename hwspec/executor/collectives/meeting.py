@@ -42,7 +42,8 @@ def export_place(place: Group, own_address: str, store: dist.TCPStore) -> None:
         LOCAL_RANK=str(place.local_rank),
         LOCAL_WORLD_SIZE=str(place.local_size),
     )
-    # gloo would go by the host's name, which often resolves to an address that other nodes cannot reach.
+    # By default gloo picks its interface by the host name, which often resolves to an address that other nodes cannot
+    # reach.
     for interface, addresses in psutil.net_if_addrs().items():
         if any(entry.address == own_address for entry in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -58,7 +59,10 @@ class _ResolverState(ctypes.Structure):
 
 @contextmanager
 def _no_name_server() -> Iterator[None]:
-    """For a log message, torch asks DNS for the name of the store's address, even of loopback, and waits for it."""
+    """Turn off DNS queries in this thread.
+
+    For a log message, torch looks up the name of the store's address, even loopback, and waits for the reply.
+    """
     libc = ctypes.CDLL(None)
     initialize, get_state = getattr(libc, "__res_init", None), getattr(libc, "__res_state", None)
     if not (initialize and get_state):  # not glibc

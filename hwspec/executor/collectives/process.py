@@ -16,13 +16,14 @@ from hwspec.workers.host import usable_cores
 
 
 class ProcessCollectives:
-    """Host tensors are gathered and summed here, in rank order: a ring's order would depend on the tensor's size.
+    """Host tensors are gathered and summed in rank order, since a ring's order of summing depends on the size.
 
-    Device tensors go to torch's backend for their device, such as NCCL, in stream order and so into a captured graph.
+    Device tensors go to torch's backend for their device, such as NCCL. Those calls run in stream order, so a CUDA
+    graph can capture them.
     """
 
     def __init__(self, store: dist.Store, place: Group) -> None:
-        self.num_entered = 0  # when a group stalls, the rank with the fewest is the one that the others wait for
+        self.num_entered = 0  # collectives so far; in a stalled group, the others wait for the rank with the fewest
         self._store, self._place = store, place
         host_store = dist.PrefixStore("host", store)
         self.links: Links
@@ -44,7 +45,8 @@ class ProcessCollectives:
             dist.all_reduce(x)
             return x
         if x.dtype == torch.float32 and x.numel():
-            # A CPU rank is here twice a layer, with caches that the weights have flushed. NumPy's calls cost far less.
+            # This runs twice per layer, after the weights have flushed the CPU's caches. NumPy's calls then cost far
+            # less than torch's.
             own = x.numpy().reshape(-1)
             parts = self.links.gather(own.view(np.uint8)).view(np.float32)
             np.add(parts[0], parts[1], out=own)
@@ -85,5 +87,5 @@ class ProcessCollectives:
 
 
 def _bytes(x: Tensor) -> Bytes:
-    # Unlike a view, this also gives a single element the stride of 1 that a change of dtype needs.
+    # Viewing as another dtype needs a stride of 1. A plain `view` does not guarantee that for a single element.
     return x.as_strided((x.numel(),), (1,)).view(torch.uint8).numpy()

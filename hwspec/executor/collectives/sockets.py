@@ -1,4 +1,4 @@
-"""Links between the ranks of one Linux host, where gloo's threads would cost more than a small layer."""
+"""Links between the ranks of one Linux host, where gloo's threads would take longer than computing a small layer."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ _Transfers = dict[int, memoryview]  # by peer: what is still to be sent or recei
 class SocketLinks:
     """A Unix socket between each pair of ranks, driven by the calling thread.
 
-    The kernel orders the memory accesses on any processor and reports a dead peer at once, and an abstract address is
-    no file that could be left behind. With `spin`, a rank polls for a moment before it sleeps, which pays only when
-    each rank has a core.
+    With sockets, the OS orders memory accesses on any processor and reports a dead peer at once, and an abstract
+    address leaves no file behind. With `spin`, a rank polls briefly before it sleeps, which is faster only when each
+    rank has its own core.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, spin: bool) -> None:
@@ -55,13 +55,13 @@ class SocketLinks:
 
     def _transfer(self, outgoing: _Transfers, incoming: _Transfers) -> None:
         """Both directions advance together: two ranks that only sent would fill their buffers and wait forever."""
-        bedtime = time.perf_counter() + self._spin_seconds
+        spin_until = time.perf_counter() + self._spin_seconds
         while True:
             self._advance(outgoing, lambda link, view: link.send(view, socket.MSG_NOSIGNAL))
             self._advance(incoming, socket.socket.recv_into)
             if not (outgoing or incoming):
                 return
-            if time.perf_counter() < bedtime:
+            if time.perf_counter() < spin_until:
                 os.sched_yield()
                 continue
             poll = select.poll()
@@ -87,7 +87,7 @@ class SocketLinks:
 
 
 def _connect(store: dist.Store, rank: int, size: int) -> dict[int, socket.socket]:
-    """Each rank calls those before it and answers those after it."""
+    """Each rank connects to the lower ranks and accepts connections from the higher ones."""
     peers: dict[int, socket.socket] = {}
     with socket.socket(socket.AF_UNIX) as listener:
         name = f"hwspec-{secrets.token_hex(16)}"
@@ -101,7 +101,7 @@ def _connect(store: dist.Store, rank: int, size: int) -> dict[int, socket.socket
         while len(peers) < size - 1:
             link, _ = listener.accept()
             _, user, _ = _CREDENTIALS.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-            if user == os.geteuid():  # an abstract address has no permissions of its own
+            if user == os.geteuid():  # any local user can connect, since an abstract address has no file permissions
                 peers[_RANK.unpack(link.recv(_RANK.size, socket.MSG_WAITALL))[0]] = link
             else:
                 link.close()

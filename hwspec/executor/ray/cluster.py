@@ -26,12 +26,12 @@ from hwspec.errors import InvalidInputError
 
 CONNECT_SECONDS = 10
 OBJECT_STORE_BYTES = 128 * 2**20  # steps are small, and the default is a third of the host's memory
-MAX_TEMP_PATH = 20  # Ray adds up to 85 bytes to it, and the path of a socket ends at 107
+MAX_TEMP_PATH = 20  # Ray appends up to 85 bytes to the path, and a Unix socket's path may have at most 107
 
 
 @dataclass
 class _Session:
-    """A `ray.init` of hwspec's own making."""
+    """A Ray session that hwspec started with `ray.init`, as opposed to the user."""
 
     folder: str | None  # of a private Ray
     identity: tuple[str, str]
@@ -110,10 +110,10 @@ def loopback_only(folder: str) -> Iterator[None]:
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: no probe for the host's address
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # nor the report that they are off
-        "RAY_prestart_worker_first_driver": "0",  # an idle process for every core
+        "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # Ray would otherwise still report that stats are off
+        "RAY_prestart_worker_first_driver": "0",  # Ray would start an idle process for every core
     }
-    # In this process, Ray read the setting for the probe when it was imported.
+    # This process read the variable for the address probe when it imported Ray, so the constant must be set too.
     probes, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     try:
         with _restoring_process(settings):
@@ -200,7 +200,7 @@ def _identity() -> tuple[str, str]:
 
 @contextmanager
 def _restoring_process(settings: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for a while. Those that Ray sets, and its handler of SIGTERM, are undone too."""
+    """Set environment variables temporarily. Also undoes those that Ray sets, and its SIGTERM handler."""
     before, on_terminate = dict(os.environ), signal.getsignal(signal.SIGTERM)
     os.environ.update(settings)
     try:

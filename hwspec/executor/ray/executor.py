@@ -26,7 +26,7 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 
-# A private Ray has no other tenant to keep cores for, so its ranks may outnumber them.
+# Nothing else runs on a private Ray, so a rank reserves almost no CPU, and there may be more ranks than cores.
 PRIVATE_CPU_SHARE = 0.001
 MEETING_SECONDS = 60
 _HUB_SETTINGS = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
@@ -69,13 +69,13 @@ class RayExecutor(BaseExecutor):
             bundles = _bundles(parts, self._config.tensor_parallel_size, connection.is_private)
             self._ranks.place(bundles, self._config.placement_timeout)
             if connection.is_private:
-                environment["HOME"] = os.path.expanduser("~")  # with the Hub's cache in it
+                environment["HOME"] = os.path.expanduser("~")  # the real home, which holds the Hub's cache
             self._start(pickled, environment)
         except BaseException:
             self._ranks.end("the executor failed to start")
             raise
         self._shutdown = weakref.finalize(self, self._ranks.shut_down)
-        atexit.register(self._shutdown)  # later than Ray's own handler, and so it runs first
+        atexit.register(self._shutdown)  # handlers run last-in first-out, so this one runs before Ray's own
 
     @property
     def locations(self) -> Sequence[Location]:
@@ -149,8 +149,8 @@ def _check_models(worker: BaseWorker) -> dict[str, str]:
     names = [name for config in worker.read_configs() for name in (config.model, config.tokenizer) if name]
     if all(os.path.isdir(os.path.expanduser(name)) for name in names):
         return {}
-    # The token travels as a call's argument, because Ray writes a runtime environment to its logs. Its Hub goes with
-    # it, so that no rank shows it to another one.
+    # The token is sent as a call's argument, because Ray writes a runtime environment to its logs. The endpoint is sent
+    # with it, so that no rank presents the token to a different Hub.
     settings = {name: os.environ.get(name) for name in _HUB_SETTINGS}
     settings |= {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_TOKEN": huggingface_hub.get_token()}
     return {name: value for name, value in settings.items() if value}

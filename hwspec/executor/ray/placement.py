@@ -30,9 +30,9 @@ class Placement:
             self._require("the surrounding placement group, beside its caller,", room)
 
     def actor_options(self, rank: int) -> dict[str, Any]:
-        """What puts an actor in the place of `rank`."""
+        """The Ray actor options that schedule an actor on the resources reserved for `rank`."""
         custom = dict(self._bundles[rank])
-        # In another's group only Ray knows which bundles have room, and -1 lets it choose.
+        # In the caller's placement group only Ray knows which bundles have room, and -1 lets it choose.
         strategy = PlacementGroupSchedulingStrategy(self._group, rank if self._is_own else -1)
         cpus, gpus = custom.pop("CPU", 0), custom.pop("GPU", 0)
         return {"num_cpus": cpus, "num_gpus": gpus, "resources": custom, "scheduling_strategy": strategy}

@@ -1,7 +1,7 @@
 """The actor that holds one rank's worker.
 
-This module imports neither torch nor the Hub's client: the actor must answer at once, and both read the environment
-that it is given only then.
+This module imports neither torch nor the Hub's client at the top. They would delay the actor's first reply, and they
+read environment variables on import, which the actor gets only later, in `receive`.
 """
 
 from __future__ import annotations
@@ -66,8 +66,8 @@ class Progress:
 class Rank:
     """Ray calls these methods on many threads and in no fixed order.
 
-    One thread makes every call to the worker, so what libraries keep per thread exists once. A second one only
-    collects, so a result never waits for the next step, nor the next step for a result.
+    One thread makes every call to the worker but `collect`, so that libraries set up their per-thread state only once.
+    A second thread only collects, so a result never waits for the next step, nor the next step for a result.
     """
 
     def __init__(self) -> None:
@@ -96,7 +96,8 @@ class Rank:
 
         def work() -> int | None:
             os.environ.update(environment)
-            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # else it warns that the store's address has no name
+            # Without this, torch warns that the store's address has no name.
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
             if os.path.isdir(folder):
                 os.chdir(folder)
             self._worker = pickle.loads(worker)
@@ -133,7 +134,7 @@ class Rank:
         return replace(reply, value=None) if self._rank else reply
 
     def progress(self) -> Reply:
-        """Answers also in the middle of a step."""
+        """Report what the worker is doing. It replies even in the middle of a step."""
         frame = sys._current_frames()[self._working_thread]
         doing = f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})"
         if self._last_submit and self._last_submit.done():
@@ -175,7 +176,7 @@ class _Warnings(logging.Handler):
 
 
 def _after(earlier: Future[Any] | None, function: Callable[..., Any], *arguments: object) -> Any:
-    """Nothing runs after a failed `submit`, whose error is raised again."""
+    """Call `function` once `earlier` has succeeded. If that failed, raise its error again and run nothing."""
     if earlier:
         earlier.result()
     return function(*arguments)

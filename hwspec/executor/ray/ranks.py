@@ -1,4 +1,4 @@
-"""The driver's side of the actors: calling them all, and finding which one is to blame."""
+"""The driver's side of the actors: calling them all, and finding which one caused a failure."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from hwspec.executor.ray.rank import Fault, Location, Rank, Reply
 from hwspec.ops.group import Group
 
 MAX_STEPS_IN_FLIGHT = 8
-GRACE_SECONDS = 3  # for the other ranks to tell their side of a failure, and for a rank to end
+GRACE_SECONDS = 3  # how long to wait for the other ranks' errors after a failure, and for a rank to shut down
 
 Call = Sequence[Future[Reply]]  # one for each rank
 
@@ -28,7 +28,7 @@ class RankError(Exception):
 
 
 class Ranks:
-    """A group of actors that lives and dies as one. It owns `connection`."""
+    """A group of actors in which the failure of one ends all. It owns `connection`."""
 
     def __init__(self, connection: Connection) -> None:
         self.locations: list[Location] = []
@@ -110,7 +110,7 @@ class Ranks:
             self.end("the executor was shut down")
 
     def end(self, cause: str) -> None:
-        """Leave no actor or placement group. Safe to call twice."""
+        """Kill the actors and release the placement group. Safe to call twice."""
         with self._lock:
             if self._cause_of_death:
                 return
@@ -194,5 +194,5 @@ def _faults(call: Call) -> dict[int, Fault]:
 
 
 def _last_line(error: BaseException) -> str:
-    """Ray ends its account of a death with the reason."""
+    """The last line of Ray's error for a dead actor, which gives the reason."""
     return str(error).strip().rpartition("\n")[2]
