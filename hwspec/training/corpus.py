@@ -1,4 +1,4 @@
-"""The training texts with the target's states, kept on disk and read a few at a time."""
+"""The training texts with the target's hidden states, kept on disk and read a few at a time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from hwspec.training.model import Pack
 from hwspec.training.target import Target
 
 FILE_BYTES = 128 * 2**20
-PACK_ANSWER_TOKENS, PACK_TOKENS = 512, 2048  # a pack is closed by the text that reaches either
+PACK_ANSWER_TOKENS, PACK_TOKENS = 512, 2048  # a pack ends with the text that reaches either limit
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Stored:
 
 
 class Corpus:
-    """Memory holds an index and the texts of one unsaved file, however many there are."""
+    """The training texts. However many there are, memory holds only an index and the texts of one unsaved file."""
 
     def __init__(self, folder: Folder, target: Target) -> None:
         self._folder, self._target = folder, target
@@ -105,7 +105,8 @@ def pack(texts: Sequence[Text], target: Target) -> Pack:
     token_ids = torch.cat([text.token_ids for text in texts]).to(device)
     states = torch.cat([text.states for text in texts]).to(device).float()
     written = torch.cat([torch.arange(len(text.token_ids)) >= text.prompt_len for text in texts]).to(device)
-    # As in shifted prefill, a text's first token has no entry. With KV sharing it has the target's.
+    # As with `prefill_token_shift`, a text's first token has no entry in the EAGLE head's KV cache, since no hidden
+    # state precedes it. With KV sharing it has the target's entry.
     first = int(target.shared_layer is None)
     entries = torch.cat([torch.arange(len(text.token_ids)) >= first for text in texts]).nonzero()[:, 0].to(device)
     return Pack(

@@ -1,4 +1,4 @@
-"""Writing a head in SpecForge's EAGLE-3 layout."""
+"""Writing a trained EAGLE-3 head in SpecForge's layout."""
 
 from __future__ import annotations
 

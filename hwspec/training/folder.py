@@ -1,4 +1,4 @@
-"""The output folder: the head, and under `training/` all that a later run needs to go on.
+"""The output folder: the EAGLE head, and under `training/` all that a later run needs to resume.
 
 `docs/train-head.md` states the format. Every release must read the versions before it.
 """
@@ -36,17 +36,17 @@ _MISMATCHES = {
 class Progress:
     """Totals over all runs into one folder."""
 
-    seconds: float = 0.0  # of everything
+    seconds: float = 0.0  # in all phases
     writing_seconds: float = 0.0
     training_seconds: float = 0.0
-    loading_seconds: float = 0.0  # that the target last took to start
+    loading_seconds: float = 0.0  # how long the target last took to start
     num_prompts: int = 0  # taken from the source
-    unfinished_prompts: list[int] = field(default_factory=list)  # the numbers of those to take again
+    unfinished_prompts: list[int] = field(default_factory=list)  # the numbers of the prompts to retry
 
 
 @dataclass(frozen=True)
 class Acceptance:
-    """Greedy chains on the held-out prompts."""
+    """The acceptance of greedy chain drafts on the held-out prompts."""
 
     num_prompts: int
     num_drafts: int
@@ -56,9 +56,9 @@ class Acceptance:
 
 @dataclass
 class Result:
-    """The finished head in a folder: one whose training ran to the end of its time."""
+    """The finished EAGLE head in a folder: one whose training used its whole time budget."""
 
-    minutes: float  # that were asked for
+    minutes: float  # the budget that was asked for
     num_steps: int
     held_out: Acceptance | None = None
     cut_short: bool = True  # the trial has not run to its end
@@ -112,7 +112,7 @@ class Folder:
         self._write(path, save(dense, {"format": "pt"}))
 
     def _write(self, path: Path, data: bytes) -> None:
-        """Whenever the process or the machine stops, `path` holds either what it held or all of `data`."""
+        """Write atomically: after a crash of the process or machine, `path` holds its old content or all of `data`."""
         self.training.mkdir(exist_ok=True)
         partial = self.training / _PARTIAL
         try:
@@ -159,7 +159,7 @@ class Folder:
             )
         if not self.has_head:
             return progress, None
-        if "result" not in run:  # nothing says that the head is unfinished, so it is kept safe
+        if "result" not in run:  # with no record either way, treat the EAGLE head as finished so that it is kept
             result = Result(0.0, self.saved_counts()[0])
         return progress, result
 

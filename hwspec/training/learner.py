@@ -20,17 +20,17 @@ from hwspec.training.start import SCALES, first_weights
 from hwspec.training.target import Target
 
 DEPTH = 3
-PEAK_RATE = 0.01  # over the square root of the hidden size
+PEAK_RATE = 0.01  # the peak learning rate is this divided by the square root of the hidden size
 WARM_UP_STEPS, DECAY_SHARE, WEIGHT_DECAY = 10, 0.8, 0.1
 STATE_LOSS = 8.0
 CANDIDATE_DRAWS, UNSEEN_SHARE = 6000, 0.05
 
 
 class Learner:
-    """The head's weights and their optimizer, taken from the folder's checkpoint if it has one."""
+    """The EAGLE head's weights and their optimizer, taken from the folder's checkpoint if it has one."""
 
     def __init__(self, folder: Folder, corpus: Corpus, target: Target, seed: int, go_on: Callable[[], bool]) -> None:
-        """A new head is fitted to as much of the corpus as it can read while `go_on` returns True."""
+        """Without a checkpoint, the first weights are fitted to the corpus for as long as `go_on` returns True."""
         self._folder, self._corpus, self._target, self._seed = folder, corpus, target, seed
         self.num_steps, self.num_tokens = folder.saved_counts()
         self._saved_steps = self.num_steps
@@ -46,7 +46,7 @@ class Learner:
         self._packs = self._epochs()
         counts = corpus.token_counts
         frequencies = (1 - UNSEEN_SHARE) * counts / counts.sum() + UNSEEN_SHARE / len(counts)
-        self._chances = (CANDIDATE_DRAWS * frequencies).clamp(max=1).to(target.device)
+        self._draw_probs = (CANDIDATE_DRAWS * frequencies).clamp(max=1).to(target.device)
 
     def step(self, done: float) -> float:
         """Learn from one pack, when the share `done` of the training time has gone. Returns first-token agreement."""
@@ -63,7 +63,8 @@ class Learner:
         return agreement
 
     def save(self) -> None:
-        # A fit alone is not saved: it may have been cut short, and the next run can make it again.
+        # The initial least-squares fit alone is not saved: it may have been cut short, and the next run can make it
+        # again.
         if self.num_steps == self._saved_steps:
             return
         tensors = {"steps": torch.tensor(self.num_steps), "tokens": torch.tensor(self.num_tokens)}
@@ -73,9 +74,10 @@ class Learner:
         self._saved_steps = self.num_steps
 
     def _loss(self, pack: Pack) -> tuple[Tensor, float]:
-        """Cross-entropy against the target's distribution, plus the distance to its final state, at each depth.
+        """Cross-entropy against the target's distribution, plus the distance to its final hidden state, per depth.
 
-        A row goes deeper only while its draft would have been accepted, since no other draft counts.
+        A row goes deeper only while its draft would have been accepted, since every draft token after a rejected one is
+        discarded.
         """
         token_ids, offsets = self._candidates(pack)
         lm_head = self._target.lm_head[token_ids].float()
@@ -98,9 +100,9 @@ class Learner:
     def _candidates(self, pack: Pack) -> tuple[Tensor, Tensor]:
         """A sampled softmax: the pack's tokens and others drawn by frequency, with offsets that undo that bias."""
         generator = torch.Generator().manual_seed(self.num_steps)
-        drawn = torch.rand(len(self._chances), generator=generator).to(self._chances.device) < self._chances
+        drawn = torch.rand(len(self._draw_probs), generator=generator).to(self._draw_probs.device) < self._draw_probs
         drawn[pack.token_ids[pack.written]] = True
-        return drawn.nonzero()[:, 0], -self._chances[drawn].log()
+        return drawn.nonzero()[:, 0], -self._draw_probs[drawn].log()
 
     def _epochs(self) -> Iterator[Pack]:
         for number in itertools.count(self.num_steps):  # so that a resumed run does not repeat the order

@@ -16,22 +16,24 @@ Weights = Mapping[str, Tensor]
 
 @dataclass(frozen=True)
 class Pack:
-    """N entries of the head's cache, from one text or from several laid end to end. Entry i pairs a token with the
-    target's states at the token before it.
+    """N entries of the EAGLE head's KV cache, from one text or from several laid end to end.
 
-    An entry sees the earlier texts too. That stands in for long prompts, which would cost a pass of the target.
+    Entry i pairs a token with the target's hidden states at the token before it.
+
+    An entry attends to the earlier texts too. That imitates long prompts without the cost of prefilling them on the
+    target.
     """
 
     token_ids: Tensor  # [N]
     embeddings: Tensor  # [N, H] of those tokens
     states: Tensor  # [N, 3 * H]
-    finals: Tensor  # [N, H] the target's last state at the token itself, which gives the logits to match
+    finals: Tensor  # [N, H] the target's final hidden state at the token itself, which gives the logits to match
     written: Tensor  # [N] bool: the token is part of an answer, so drafts start from it
     shared_kv: tuple[Tensor, Tensor] | None  # [N, KV heads, head_dim] each: the target's, rotated, for the prompts
 
 
 class Unrolled:
-    """Drafts from many entries of a pack at once, with the text's own tokens in place of the drafted ones.
+    """Drafts from many entries of a pack at once, with teacher forcing: the text's tokens replace the drafted ones.
 
     >>> drafts = Unrolled(weights, spec, pack)
     >>> first = drafts.step()            # a row for each of `drafts.entries`
@@ -89,6 +91,6 @@ class Unrolled:
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """RoPE on [N, heads, head_dim], given each row's entry of the rotary table."""
+    """RoPE on [N, attention heads, head_dim], given each row's entry of the rotary table."""
     (low, high), (cos, sin) = x.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)

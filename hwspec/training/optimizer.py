@@ -38,7 +38,7 @@ class RotatedAdam:
             assert weight.grad is not None
             gradient, weight.grad = self._blocks(weight.grad), None
             if weight.dim() == 2:
-                self._follow(name, gradient, number)
+                self._update_basis(name, gradient, number)
                 gradient = gradient @ self.state[f"{name}.basis"]
             mean = self.state[f"{name}.mean"].lerp_(gradient, 1 - _MEAN_DECAY)
             square = self.state[f"{name}.square"].lerp_(gradient.square_(), 1 - _SQUARE_DECAY)
@@ -49,7 +49,7 @@ class RotatedAdam:
             unbiased = (1 - _SQUARE_DECAY**number) ** 0.5 / (1 - _MEAN_DECAY**number)
             self._blocks(weight).sub_(update, alpha=rate * unbiased)
 
-    def _follow(self, name: str, gradient: Tensor, number: int) -> None:
+    def _update_basis(self, name: str, gradient: Tensor, number: int) -> None:
         """Track the inputs' covariance, and now and then move the moments to its new eigenbasis."""
         state, early = self.state, number in (1, 2, 4, 8)
         if early or number % _COVARIANCE_STEPS == 0:

@@ -21,7 +21,7 @@ class TrainingConfig(Options):
     prompts: Path | None = None
     text: Path | None = None
     kv_sharing_layer: int | None = None
-    draft_vocab_size: int | None = None  # that of the folder's head, or else the default
+    draft_vocab_size: int | None = None  # None: that of the folder's EAGLE head, or else the default
     max_disk: float = 16.0  # GiB
     max_tokens: int = 160
     temperature: float = 0.6

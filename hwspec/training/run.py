@@ -1,4 +1,4 @@
-"""A training run from start to end: write text, train, export, try the head. All of it within one time budget."""
+"""A training run within one time budget: generate text, train, export, and measure the EAGLE head."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Report:
-    """Totals over all runs into the folder, and how the head drafts now."""
+    """Totals over all runs into the folder, and how well the EAGLE head drafts now."""
 
     minutes: float
     num_texts: int
@@ -59,7 +59,7 @@ def train(
     clock: Callable[[], float] = time.monotonic,
     started_at: float | None = None,
 ) -> Report:
-    """Train a head for the model of `worker`, which has not been started, or go on with the run in `output`.
+    """Train an EAGLE head for the model of `worker`, which has not been started, or resume the run in `output`.
 
     Once `interrupted` returns True, the work so far is saved and the call returns.
     """
@@ -104,7 +104,7 @@ class _Budget:
         return self._last
 
     def allows_step(self, deadline: float) -> bool:
-        """Whether one more step, as slow as the slowest of late, would end in time."""
+        """Whether one more step, as slow as the slowest recent one, would end in time."""
         now = self.used()
         self._last, self._longest = now, max(0.9 * self._longest, now - self._last)
         self._bar.update(min(now, self.total) / 60 - self._bar.n)
@@ -138,7 +138,7 @@ class _Run:
         self._config, self._budget, self._progress = config, budget, folder.progress
         self._corpus = Corpus(folder, target)
         self._fault: str | None = None
-        # A head keeps its vocabulary's size unless another is asked for.
+        # An existing EAGLE head keeps its draft vocabulary's size unless another is asked for.
         had = HeadConfig(folder.path / "config.json").size("draft_vocab_size") if folder.has_head else None
         self._vocab_size = min(config.draft_vocab_size or had or DEFAULT_DRAFT_VOCAB_SIZE, target.spec.vocab_size)
         self._resizes = config.draft_vocab_size is not None and self._vocab_size != had
@@ -169,7 +169,7 @@ class _Run:
         budget, progress = self._budget, self._progress
         if progress.seconds:
             logger.info("resuming after %.1f of %.3g minutes", progress.seconds / 60, self._config.minutes)
-        # The end is kept for loading the target again and trying the head.
+        # Reserve the end of the budget for loading the target again and measuring the EAGLE head.
         end = budget.total - min(max(TRYING_SECONDS, MIN_TRYING_SHARE * budget.total), MAX_TRYING_SHARE * budget.total)
         self._write(end)
         if budget.interrupted():
@@ -232,7 +232,8 @@ class _Run:
             budget.now_and_then(save, f"step {learner.num_steps:,}, {agreement:.0%} of first tokens right")
         stopped = budget.interrupted()
         save()
-        # Only another finished head replaces a finished one: in mid-schedule, the weights draft worse.
+        # A finished EAGLE head is replaced only by another finished one, because weights from the middle of the
+        # learning rate schedule draft worse.
         if not (kept := self._folder.result) or (learner.num_steps > first_step and not stopped):
             self._export(learner, None if stopped else Result(self._config.minutes, learner.num_steps))
         elif not stopped:  # so that the same command does not spend time on this again
@@ -240,7 +241,7 @@ class _Run:
             self._save_progress()
 
     def _revisit(self, result: Result) -> None:
-        """For a run that finds a finished head and takes no step."""
+        """Handle a run that finds a finished EAGLE head and does not finish a new one."""
         num_steps, _ = self._folder.saved_counts()
         if self._resizes:
             if not num_steps or num_steps != result.num_steps:

@@ -45,7 +45,7 @@ class PromptSource:
         self.held_out, self._items = distinct[:count], distinct[count:]
 
     def __len__(self) -> int:
-        """The prompts before they repeat; 0 if they never do."""
+        """The number of prompts before they repeat; 0 if they never do."""
         return len(self._items)
 
     def prompt(self, number: int) -> Prompt:

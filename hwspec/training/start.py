@@ -1,4 +1,4 @@
-"""A head's first weights, fitted by least squares, so that a short run starts from a head that already drafts."""
+"""An EAGLE head's initial weights, fitted by least squares so that even a short run gives useful drafts."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from hwspec.models.spec import ModelSpec
 from hwspec.training.model import Pack
 
 MLP_WIDTH = 2  # times the hidden size
-SCALES = ("state_scale", "final_scale")  # fixed at the start: they give each channel unit size
+SCALES = ("state_scale", "final_scale")  # not trained: they normalize each channel to unit RMS
 _ROWS_PER_INPUT = 32  # more would hardly change the fit
 _RIDGE = 0.03
-_OWN_SCORE = 24.0  # with which a token at first attends to itself
+_OWN_SCORE = 24.0  # the initial attention score of a token with itself
 
 
 def first_weights(packs: Iterable[Pack], spec: ModelSpec, seed: int, go_on: Callable[[], bool]) -> dict[str, Tensor]:
-    """The best linear guess of the target's next final state, from its last states and the token between.
+    """The best linear prediction of the target's next final hidden state, from its previous states and the token.
 
     The states enter through `fc`. The token can only enter through attention, so the first query head of each group
-    starts by attending to its own token. The other heads and the MLP start almost silent.
+    starts by attending to its own token. The other attention heads and the MLP start with little or no effect on the
+    output.
     """
     hidden, dim, groups = spec.hidden_size, spec.head_dim, spec.num_kv_heads
     gram, cross, final_scale, count = _moments(packs, spec, go_on)
@@ -61,12 +62,13 @@ def first_weights(packs: Iterable[Pack], spec: ModelSpec, seed: int, go_on: Call
         "o": out.flatten(1),
         "gate_up": random(2 * MLP_WIDTH * hidden, hidden),
         "down": 0.1 * random(hidden, MLP_WIDTH * hidden),
-        "norm": fit.new_ones(hidden) * ((fit * cross).sum() / hidden).sqrt(),  # a guess is smaller than the truth
+        # A least-squares prediction has a smaller RMS than its target.
+        "norm": fit.new_ones(hidden) * ((fit * cross).sum() / hidden).sqrt(),
     }
 
 
 def _moments(packs: Iterable[Pack], spec: ModelSpec, go_on: Callable[[], bool]) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Mean products of inputs with inputs and with final states, the size of the latter's channels, and the rows."""
+    """The means of input times input and of input times final state, each final channel's RMS, and the row count."""
     hidden, count = spec.hidden_size, 0
     for pack in packs:
         tokens = functional.rms_norm(pack.embeddings, (hidden,), eps=spec.norm_eps)

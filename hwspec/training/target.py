@@ -22,7 +22,7 @@ _UNSHARED_FEATURES = ("partial_rotary", "longrope", "layer_rope", "full_width_no
 
 
 class Target:
-    """The target's shape and the few weights that a head borrows. They outlive the worker's own copy."""
+    """The target's shape and the few weights that an EAGLE head borrows. They outlive the worker's own copy."""
 
     def __init__(self, worker: ModelWorker, shared_layer: int | None) -> None:
         if not worker.capabilities.hidden_states:
@@ -42,7 +42,7 @@ class Target:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells this model from others and from its own fine-tunes, wherever its files are. Stored runs hold it."""
+        """Tells this model from others and from its fine-tunes, wherever its files are. Saved in `run.json`."""
         digest, last = hashlib.sha256(), self.spec.num_layers - 1
         for name in (roles.weight(roles.FINAL_NORM), roles.weight(roles.V, 0), roles.weight(roles.DOWN, last)):
             digest.update(self._read(name).float().numpy().tobytes())
@@ -55,7 +55,7 @@ class Target:
 
     @cached_property
     def lm_head(self) -> Tensor:
-        """[V, H] in the checkpoint's dtype, with the target's `logit_scale` in it, since a head has none."""
+        """[V, H] in the checkpoint's dtype, times the target's `logit_scale`, since an EAGLE head has none."""
         spec = self.spec
         stored = self.embedding if spec.tied_embeddings else self._read(roles.weight(roles.LM_HEAD)).to(self.device)
         return stored if spec.logit_scale == 1 else stored * spec.logit_scale
@@ -68,7 +68,7 @@ class Target:
         return ops.split_and_rotate(qkv, self.spec.rotary_table(len(inputs)).to(self.device), heads)[1:]
 
     def _check_sharing(self) -> None:
-        """A head's layer is a plain one, so it cannot make keys like those of a layer that needs these features."""
+        """Refuse a target whose keys need features that the EAGLE head's plain layer lacks."""
         spec = self.spec
         unshared = [name for name in spec.features if name in _UNSHARED_FEATURES]
         if unshared or self.head_shape.rope_frequencies != spec.rope_frequencies:

@@ -1,4 +1,4 @@
-"""Trying a finished head on the held-out prompts."""
+"""Measuring a finished EAGLE head's acceptance on the held-out prompts."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from hwspec.training.sources import PromptSource
 from hwspec.training.writing import add_request
 
 HELD_OUT_TOKENS, HELD_OUT_DEPTH = 64, 3
-AT_ONCE = 4  # with all of them, a slow model would spend its time reading prompts that it never answers
+AT_ONCE = 4  # with all prompts at once, a slow model could use up the time on prefill and never draft
 
 logger = logging.getLogger(__name__)
 
 
 def try_head(engine: Engine, source: PromptSource, must_stop: Callable[[], bool]) -> tuple[Acceptance | None, bool]:
-    """How the head in `engine` drafts, or None if it made no draft, and whether the trial was cut short."""
+    """The acceptance of the EAGLE head in `engine` (None if it made no draft), and whether the trial was cut short."""
     waiting, requests = deque(_prompts(engine, source)), []
     params = SamplingParams(temperature=0, max_tokens=HELD_OUT_TOKENS)
     while (waiting or engine.is_busy) and not must_stop():

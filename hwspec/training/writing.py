@@ -1,4 +1,4 @@
-"""Running the target to write training text while its states are kept."""
+"""Running the target to generate training text and record its hidden states."""
 
 from __future__ import annotations
 
@@ -27,14 +27,14 @@ from hwspec.workers.messages import Step
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.role import Role
 
-MIN_TRIES = 100  # before a source without end is given up
+MIN_TRIES = 100  # the fewest failed prompts after which an endless source is given up
 _NOT_NUMBERS = "the target's logits or states were not numbers; check the checkpoint, or try --dtype float32"
 
 logger = logging.getLogger(__name__)
 
 
 class Recording(ModelWorker):
-    """Goes before a backend among a class's bases, and copies what `forward` returns into each sequence's buffer."""
+    """A mixin, listed before a backend's class, that copies what `forward` returns into each sequence's buffer."""
 
     buffers: dict[int, Tensor]  # by sequence id: [tokens, width] on the host
     _sequence_ids: dict[int, int]  # by slot
@@ -98,7 +98,8 @@ class Writer:
         self._open: dict[int, list[Request]] = {}  # by the prompt's number
         self._again = deque(unfinished)
         self._one_pass = bool(len(source)) and (source.is_text or not config.temperature)  # repeats would add nothing
-        # Prompts end in any order, and bad ones end first. So it takes the failure of each of these to end the run.
+        # The run fails only once every prompt in `_may_work` has failed. Counting consecutive failures would give up
+        # too early, since prompts finish in any order and bad ones finish first.
         tries = len(source) if self._one_pass else max(len(source), MIN_TRIES)
         self._may_work = set(range(num_prompts, num_prompts + tries))
         self._warned: set[bool] = set()
@@ -164,7 +165,7 @@ class Writer:
         self._warn(fault)
 
     def _warn(self, fault: str) -> None:
-        """Once for prompts that cannot be read, and once for those that cannot be computed."""
+        """Warn once for prompts that cannot be tokenized, and once for those whose results are not numbers."""
         if (kind := fault == _NOT_NUMBERS) not in self._warned:
             logger.warning("skipping prompts that cannot be used, such as this one: %s", fault)
         self._warned.add(kind)
@@ -176,7 +177,8 @@ class Writer:
         for request in requests:
             self._engine.abort(request)
             choice = request.choices[0]
-            token_ids = choice.sequence.token_ids[:-1]  # the last has no state
+            # The last token was never fed to the model, so it has no hidden state.
+            token_ids = choice.sequence.token_ids[:-1]
             states = self._worker.buffers.pop(choice.sequence.id)[: len(token_ids)]
             prompt_len = 1 + len(token_ids) // 8 if is_text else choice.sequence.num_prompt_tokens
             usable = len(token_ids) > prompt_len and (ended or not is_text)

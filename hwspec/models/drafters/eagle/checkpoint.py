@@ -1,4 +1,4 @@
-"""An EAGLE head's tensors, under the decoder's names whoever published them."""
+"""An EAGLE head's tensors, renamed from any publisher's layout to the decoder's names."""
 
 from __future__ import annotations
 
@@ -20,14 +20,15 @@ from hwspec.source import Source
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 _PICKLE = "pytorch_model.bin"
 _PICKLE_FLOATS = dict(zip((torch.float64, torch.float32, torch.float16, torch.bfloat16), FLOATS, strict=True))
-# EAGLE-1 has neither norm. The decoder holds them, and the head ignores what they give.
+# EAGLE-1 has neither norm. The shared decoder needs weights for them, so they load as ones and their output is unused.
 _UNUSED_NORMS = ("model.layers.0.input_layernorm.weight", "model.norm.weight")
-# Stored beside the weights: the vocabulary's maps, a buffer, what only training reads, and a norm that no engine does.
+# Tensors that a checkpoint may hold and that are not loaded as weights: the draft vocabulary's maps, a RoPE buffer,
+# tensors that only training reads, and the `hidden_norm` of layers after the first, which no engine reads.
 _NOT_WEIGHTS = re.compile(r"d2t|t2d|.*rotary_emb\.inv_freq|verifier_.*|model\.layers\.[1-9]\d*\.hidden_norm\.weight")
 
 
 class HeadTensors:
-    """What a head's files hold."""
+    """The tensors in an EAGLE head's own files."""
 
     def __init__(self, source: Source) -> None:
         in_pickle = not Checkpoint.exists(source) and (source.fetch(_PICKLE) / _PICKLE).exists()
@@ -47,7 +48,7 @@ class HeadTensors:
         return self._file.read(self._stored[name], *part)
 
     def check_names(self, spec: HeadSpec) -> None:
-        """Raise for a missing tensor, and for one that would be left out of the arithmetic."""
+        """Raise for a missing tensor, and for an extra one that the forward pass would silently ignore."""
         needed = [name for name in spec.tensor_shapes() if spec.method == "eagle3" or name not in _UNUSED_NORMS]
         if missing := [name for name in needed if name not in self.shapes and name not in (EMBEDDING, OUTPUT)]:
             raise InvalidInputError(f"the head {self._name!r} has no tensor {missing[0].removeprefix('model.')}")
@@ -74,11 +75,11 @@ class HeadTensors:
 
 
 class HeadCheckpoint:
-    """Every tensor of a `HeadSpec`: the head's own, and those that it borrows from its target."""
+    """Every tensor of a `HeadSpec`: the EAGLE head's own, and those that it borrows from its target."""
 
     def __init__(self, source: Source, spec: HeadSpec) -> None:
         self._own, self._spec = HeadTensors(source), spec
-        # This may be another node's copy of the folder that the spec was read from.
+        # Checked again, since this node's copy of the folder may differ from the one that the spec was read from.
         self._own.check_names(spec)
         self._own.check_shapes(spec, can_borrow=True)
 
@@ -90,7 +91,7 @@ class HeadCheckpoint:
             return torch.ones(spec.hidden_size)
         if self._target is None:
             return DummyCheckpoint(spec).read(name, *part)
-        # A tied target stores no lm_head. One that it does store counts, as it does for the target itself.
+        # A target with tied embeddings usually stores no `lm_head`. If it does store one, use that, as the target does.
         stored = name if self._target.stores_lm_head() else EMBEDDING
         if name == OUTPUT and spec.draft_token_ids is not None:
             return self._target.read(stored)[list(spec.draft_token_ids)][part].contiguous()
@@ -104,7 +105,7 @@ class HeadCheckpoint:
 
 
 class _Pickle:
-    """The EAGLE authors' format, read so that no code in it can run."""
+    """`pytorch_model.bin`, the EAGLE authors' format, read so that no code in it can run."""
 
     def __init__(self, path: Path) -> None:
         try:

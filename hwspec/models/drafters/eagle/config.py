@@ -16,9 +16,9 @@ from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# The families whose layers a head may have, by architecture.
+# The families whose layers an EAGLE head may have, by architecture.
 _FAMILIES = {all_families()[name].architecture: name for name in BASIC_FAMILIES}
-# The authors keep the family's name. SGLang puts Eagle or Eagle3 after it, and vLLM before it.
+# The EAGLE authors keep the family's architecture name. SGLang puts Eagle or Eagle3 after it, and vLLM before it.
 _ARCHITECTURE = re.compile(rf"(Eagle3?)?({'|'.join(_FAMILIES)})(Eagle3?)?")
 
 
@@ -43,12 +43,12 @@ class HeadConfig:
         return self._raw.get("num_hidden_layers") == 1
 
     def implied_method(self) -> str:
-        """For a head whose tensors are not to be read."""
+        """The method according to the config alone, for when the tensors are not read."""
         named = "eagle3" in self._architectures.lower() or self._raw.get("speculators_model_type") == "eagle3"
         return "eagle3" if named or self.size("draft_vocab_size") or self.state_layers() else "eagle"
 
     def check_supported(self) -> None:
-        """Refuse what changes the arithmetic without showing in any tensor."""
+        """Refuse settings that would change the computation and that no check of the tensors would catch."""
         if (kind := self._raw.get("speculators_model_type")) not in (None, *HEAD_METHODS):
             raise self._refusal("speculators_model_type", " or ".join(map(repr, HEAD_METHODS)), kind)
         if (scale := self._get("logit_scale")) not in (None, 1):
@@ -57,7 +57,7 @@ class HeadConfig:
             raise InvalidInputError(f"{self._path}: norm_before_fc and fc_norm exclude each other")
 
     def layers(self, count: int) -> ModelSpec:
-        """The shape of `count` layers. RoPE is the head's own, so an absent `rope_theta` is 10000."""
+        """The shape of `count` layers. RoPE is not taken from the target, so an absent `rope_theta` is 10000."""
         layer = self._section("transformer_layer_config") or self._raw
         family = layer.get("model_type") or "llama"
         if family not in BASIC_FAMILIES and (named := _ARCHITECTURE.fullmatch(self._architectures)):
@@ -82,7 +82,7 @@ class HeadConfig:
         return replace(spec, sliding_windows=tuple(window if k == "sliding_attention" else None for k in kinds[:count]))
 
     def state_layers(self) -> tuple[int, ...]:
-        """The target layers whose inputs the head reads, if it names them. Engines gather them from low to high."""
+        """The target layers whose inputs the EAGLE head reads, if it names them. Ascending, as in other engines."""
         for fields, name in (
             (self._raw, _LAYER_IDS),
             (self._section("eagle_config"), _LAYER_IDS),
@@ -92,8 +92,9 @@ class HeadConfig:
                 continue
             if not (isinstance(ids, list) and all(is_integer(index) and index >= 0 for index in ids)):
                 raise self._refusal(name, "a list of layer numbers", ids)
-            # Nested ids count outputs for some publishers and inputs for others. All begin with the same state,
-            # which is layer 1's output and layer 2's input, so SGLang tells them apart by the first id.
+            # In a nested section, some publishers number layers by their output and others by their input. All start
+            # with the same hidden state, layer 1's output and so layer 2's input. As in SGLang, a first id of 1
+            # therefore means outputs.
             are_outputs = fields is not self._raw and min(ids) == 1
             return tuple(sorted(index + are_outputs for index in ids))
         return ()

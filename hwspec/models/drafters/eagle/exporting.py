@@ -11,7 +11,7 @@ from hwspec.models.spec import ModelSpec
 
 
 def head_rope(target: ModelSpec, target_config: Any) -> dict[str, Any]:
-    """A head's `rope_parameters`: its target's where one Llama layer can have them, and otherwise unscaled RoPE."""
+    """An EAGLE head's `rope_parameters`: its target's if a single Llama layer can express them, else unscaled RoPE."""
     stated = list(rope_parameters(target_config).values())
     if len(stated) == 1 and not (target.ropes or target.layout.interleaved_rope):
         return stated[0]
@@ -19,7 +19,7 @@ def head_rope(target: ModelSpec, target_config: Any) -> dict[str, Any]:
 
 
 def with_head_rope(target: ModelSpec, target_config: Any) -> ModelSpec:
-    """The target's spec with the RoPE of `head_rope`, which gives a new head its shape."""
+    """The target's spec with the RoPE of `head_rope`, from which a new EAGLE head takes its shape."""
     rope = head_rope(target, target_config)
     if rope["rope_type"] != "default":
         return target
@@ -36,7 +36,7 @@ def head_config(
     draft_vocab_size: int,
     shared_layer: int | None,
 ) -> dict[str, Any]:
-    """For a head that reads the default state layers. `shared_layer` is the target's layer whose KV it takes."""
+    """The config of an EAGLE head on the default state layers. `shared_layer` is the target layer whose KV it uses."""
     dtype, rope = str(target.dtype).removeprefix("torch."), head_rope(target, target_config)
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     config = {
@@ -51,7 +51,7 @@ def head_config(
         "hidden_act": "silu",
         "rms_norm_eps": target.norm_eps,
         "max_position_embeddings": target_config.max_position_embeddings,
-        # transformers 5 reads the first of these three, and earlier readers the other two.
+        # transformers 5 reads the first of these three, and older versions the other two.
         "rope_parameters": rope,
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else scaling,
@@ -66,7 +66,7 @@ def head_config(
         "target_num_hidden_layers": target.num_layers,
     }
     state_layers = default_state_layers(target.num_layers)
-    if state_layers != (2, target.num_layers // 2, target.num_layers - 3):  # what every reader assumes
+    if state_layers != (2, target.num_layers // 2, target.num_layers - 3):  # the default in every engine
         config["eagle_aux_hidden_state_layer_ids"] = list(state_layers)
     if shared_layer is not None:
         config["kv_sharing_mapping"] = {"0": shared_layer}

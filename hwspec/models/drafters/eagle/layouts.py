@@ -24,11 +24,11 @@ def read_head_spec(
     dummy: bool = False,
     dummy_target: bool = False,
 ) -> HeadSpec | None:
-    """The head in `source`, or None if that holds an ordinary model.
+    """The EAGLE head in `source`, or None if that holds an ordinary model.
 
-    `method` is what the user said it is, and `lender` is the target's checkpoint. `dummy` and `dummy_target` say
-    whose weights are made up. Where the tensors and the config disagree the tensors count, but with `dummy`, or in a
-    folder without weights, there is only the config.
+    `method` is the one that the user named, and `lender` is the target's checkpoint. `dummy` and `dummy_target` say
+    whether the EAGLE head and the target have random weights. Where the tensors and the config disagree, the tensors
+    win. With `dummy`, or in a folder without weights, only the config is read.
     """
     config = HeadConfig(source.fetch("config.json") / "config.json")
     claimed = config.marks_a_head or method in HEAD_METHODS
@@ -42,7 +42,7 @@ def read_head_spec(
     config.check_supported()
     if tensors is None:
         stated = config.size("num_hidden_layers") or 1
-        count = 1 if stated == target.num_layers else stated  # some configs keep the target's count
+        count = 1 if stated == target.num_layers else stated  # some configs copy the target's count
         method = method if method in HEAD_METHODS and not config.marks_a_head else config.implied_method()
         spec = _from_config(config, count, str(method), target)
     else:
@@ -68,7 +68,7 @@ def _from_config(config: HeadConfig, num_layers: int, method: str, target: Model
     is_eagle3 = method == "eagle3"
     state_layers = (config.state_layers() or default_state_layers(target.num_layers)) if is_eagle3 else ()
     draft_vocab_size = min(config.size("draft_vocab_size") or target.vocab_size, target.vocab_size)
-    # The states come in the target's dtype, whose range they may need, and KV sharing copies between the caches.
+    # Use the target's dtype: its hidden states may overflow a narrower one, and KV sharing copies between the caches.
     taken = {name: getattr(target, name) for name in ("vocab_size", "max_positions", "eos_token_ids", "dtype")}
     return HeadSpec(
         **vars(config.layers(num_layers)) | taken,
@@ -142,7 +142,10 @@ def _shape_mismatch(config: HeadConfig, spec: HeadSpec, tensors: HeadTensors | N
 
 
 def _family_mismatch(config: HeadConfig, target: ModelSpec, lender: Source) -> str | None:
-    """Llama 2 and Mistral agree in every size. A name decides nothing, since fine-tunes and copies have their own."""
+    """Compare architectures, since sizes cannot tell Llama 2 from Mistral.
+
+    A different model name is no mismatch, since fine-tunes and copies have their own names.
+    """
     wanted = config.target_architectures()
     if not wanted or config.target_name() == lender.name:
         return None

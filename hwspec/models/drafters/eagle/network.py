@@ -1,4 +1,4 @@
-"""An EAGLE head: the decoder's layers behind an input that joins each token to a hidden state."""
+"""An EAGLE head: a decoder whose input is each token's embedding concatenated with a hidden state."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from hwspec.ops.window import Window
 
 
 class Head(Decoder):
-    """`forward` takes `Window.states` beside the tokens, and returns the states to pair with the next ones.
+    """`forward` takes `Window.states` beside the tokens, and returns the hidden states to pair with the next tokens.
 
-    `logits` are over the target's vocabulary, with -inf for the tokens that the head's own leaves out.
+    `logits` are over the target's vocabulary, with -inf for the tokens outside the draft vocabulary.
     """
 
     spec: HeadSpec
@@ -35,7 +35,7 @@ class Head(Decoder):
         self.fc_norms = [load.norm(name) for name in spec.fc_norms]
         if spec.method == "eagle3":
             self.hidden_norm = load.norm("hidden_norm", layer=0)
-        self._columns = None  # [vocab_size] int32: each token's column of the head's logits, or one past the last
+        self._columns = None  # [vocab_size] int32: each token's column of the draft logits, or the -inf padding
         if spec.draft_token_ids is not None:
             columns = torch.full((spec.vocab_size,), spec.draft_vocab_size, dtype=torch.int32)
             columns[list(spec.draft_token_ids)] = torch.arange(spec.draft_vocab_size, dtype=torch.int32)
@@ -53,7 +53,7 @@ class Head(Decoder):
         return joined, normed if spec.norm_before_residual else x
 
     def _target_states(self, window: Window) -> Tensor:
-        """Normed in as many equal parts as there are norms for them."""
+        """The target's hidden states, cut into one equal part for each of `fc_norms` and normed, if there are any."""
         ops, width = self.ops, self.spec.state_width
         if not self.fc_norms:
             return ops.given_states(window, range(width))

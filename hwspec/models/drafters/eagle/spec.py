@@ -20,19 +20,20 @@ def default_state_layers(num_layers: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class HeadSpec(ModelSpec):
-    """A head as fitted to its target, whose vocabulary, context and dtype it takes."""
+    """An EAGLE head's shape for one target, whose vocabulary, context length and dtype it takes."""
 
     method: str  # one of HEAD_METHODS
     state_layers: tuple[int, ...]  # the target layers whose inputs it reads; none if it reads the final state
-    state_width: int  # of those states, side by side
+    state_width: int  # of those hidden states, concatenated
     draft_vocab_size: int
     draft_token_ids: tuple[int, ...] | None = field(repr=False)  # the target's id of each row of `lm_head`, if not all
     fc_bias: bool
     fc_norms: tuple[str, ...]  # the norms before `fc`: none, one over all states, or one for each
     norm_before_residual: bool
-    norm_output: bool  # whether the state handed to the next level has been through the final norm
+    norm_output: bool  # whether the state handed to the next draft pass has been through the final norm
     kv_sharing_mapping: tuple[tuple[int, int], ...]  # (own layer, target layer), if it was trained so
-    # The target's checkpoint, for an embedding or `lm_head` that this lacks. None if its weights are made up.
+    # The target's checkpoint, for an embedding or `lm_head` that the EAGLE head lacks. None if the target has dummy
+    # weights.
     lender: Source | None = field(compare=False)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
