@@ -1,4 +1,4 @@
-"""Lending one started worker to many engines, since a start may mean minutes of compiling."""
+"""Sharing one started worker among many engines, since each start may take minutes of compiling."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from hwspec.workers.role import Role
 
 
 class Borrowed(ModelWorker):
-    """Stands for a probe's worker in everything but starting and stopping, which here do nothing."""
+    """A proxy for a probe's worker. It forwards everything but starting and stopping, which do nothing."""
 
     def __init__(self, probe: Probe, counts: tuple[int, int] | None = None) -> None:
         """`counts` offers an engine only part of the cache."""
@@ -26,7 +26,7 @@ class Borrowed(ModelWorker):
 
     @property
     def memory_pool(self) -> None:
-        return None  # the cache exists, so there is nothing left to split
+        return None  # the cache is already allocated, so no memory is left to split with a draft
 
     def assign_role(self, role: Role) -> None:
         pass

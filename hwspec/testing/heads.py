@@ -1,4 +1,4 @@
-"""Random EAGLE heads for any target, and the worker whose results a backend's heads must match."""
+"""Random EAGLE heads for any target, and the reference worker that a backend's results for them must match."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from hwspec.workers.model_worker import ModelWorker
 
 
 class HostWorker(ModelWorker):
-    """The default ops on the host. They are the reference for a head, which transformers does not have."""
+    """The default ops on the host. They are the reference for EAGLE heads, which transformers does not implement."""
 
     capabilities = Capabilities(prefix_sharing=True, trees=True, hidden_states=True, prompt_embeds=True)
 
 
 def state_layers(num_layers: int) -> tuple[int, ...]:
-    """Out of order, so that a backend that sorts them shows."""
+    """Out of order, so that a backend that sorts them fails."""
     return num_layers - 1, 0, num_layers // 2
 
 
 def make_head(method: str, target: ModelWorker, folder: Path) -> HeadSpec:
-    """A head that can share the target's KV, the same on every run. An EAGLE-3 head lacks every fifth token."""
+    """A seeded EAGLE head that can share the target's KV. With EAGLE-3, its vocabulary lacks every fifth token."""
     if not folder.exists():
         _write(method, target, folder)
     head = read_head_spec(Source(str(folder)), method, target.spec, target.source)

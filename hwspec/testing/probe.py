@@ -1,4 +1,4 @@
-"""Looking into a started worker through `forward` and `logits` alone, which every runtime has."""
+"""Testing a started worker through `forward` and `logits` alone, which every runtime has."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Text:
     token_ids: list[int]
     blocks: list[int]
     reference: Reference
-    embeds: tuple[Tensor, Tensor] | None = None  # a row for each token, and which tokens take theirs
+    embeds: tuple[Tensor, Tensor] | None = None  # a row for each token, and a mask of the tokens that use it
 
     @cached_property
     def expected(self) -> Tensor:
@@ -63,7 +63,7 @@ class Span:
 
 
 class Probe:
-    """Builds windows as the step would, and compares what a worker makes of them with the reference."""
+    """Builds windows as the step would, and compares a worker's logits for them with the reference."""
 
     def __init__(self, worker: ModelWorker, reference: Reference, counts: tuple[int, int], rng: random.Random) -> None:
         self.worker, self.reference, self.rng = worker, reference, rng
@@ -98,7 +98,7 @@ class Probe:
         return torch.randn(shape, generator=torch.Generator().manual_seed(self.rng.getrandbits(32)))
 
     def with_embeds(self, text: Text) -> Text:
-        """The text with embeddings of a token's size in place of about half of its first half."""
+        """The text with random embeddings, scaled like real ones, for about half the tokens of its first half."""
         own = self.reference.embed(text.token_ids)
         mask = torch.tensor([index < len(text) // 2 and self.rng.random() < 0.5 for index in range(len(text))])
         return replace(text, embeds=(own.std() * self.noise(*own.shape), mask))
@@ -133,7 +133,7 @@ class Probe:
         count, device = len(window.token_ids), self.worker.state_device
         hidden = torch.as_tensor(self.worker.forward(window.to(device)))
         require(hidden.shape[:1] == (count,), f"forward gave shape {list(hidden.shape)} for a window of {count} tokens")
-        # Copied part by part, as the step takes them: a backend may reuse one buffer for its logits.
+        # Computed in chunks as the step does, and copied: a backend may reuse one buffer for its logits.
         parts = torch.arange(count, device=device).split(logit_rows(self.info.max_num_seqs))
         logits = torch.cat([logits_at(self.worker, hidden, rows).to("cpu", copy=True) for rows in parts])
         wanted = [count, self.info.vocab_size]
@@ -161,7 +161,7 @@ class Probe:
     def compare_in_scale(
         self, found: Tensor, expected: Tensor, fault: str, what: str = "logits", largest: Tensor | None = None
     ) -> None:
-        """`compare` for values of another size than the model's logits. `largest` defaults to that of `expected`."""
+        """`compare`, scaled for values larger or smaller than logits. `largest` defaults to that of `expected`."""
         scale = float(expected.abs().max() if largest is None else largest) / self.reference.largest_logit
         self.compare(found, expected, fault, scale * self.tolerance, what)
 

@@ -1,4 +1,4 @@
-"""The right answers, from transformers, and the tiny checkpoints to ask about."""
+"""Reference results from transformers, and the tiny checkpoints that they are computed on."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Reference:
 
     @cached_property
     def largest_logit(self) -> float:
-        """The size of the values that `tolerance` is for."""
+        """The magnitude of the values that `tolerance` is for."""
         return float(self.logits(self._sample()).abs().max())
 
     def tolerance(self, dtype: str) -> float:

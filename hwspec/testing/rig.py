@@ -28,11 +28,11 @@ _TREE_COLUMNS = 6
 
 
 class Rig:
-    """Starts a backend's workers for the checks. Most share `target`, and none depends on what another left there."""
+    """Starts a backend's workers for the checks. Most share `target`, but none relies on another's KV there."""
 
     def __init__(self, backend: type[ModelWorker], model: str | None, options: Mapping[str, Any]) -> None:
         self.backend, self.model = backend, model
-        self.logits_are_wrong = False  # then the later checks' diagnoses are in doubt
+        self.logits_are_wrong = False  # if so, later failures may only be consequences of that
         self.rng = random.Random()
         self.config = WorkerConfig("tiny" if model is None else model, **{**_LIMITS, **_DEFAULTS, **options})
         for name in ("max_model_len", "max_num_batched_tokens"):
@@ -94,7 +94,7 @@ class Rig:
         return self.target
 
     def target_for(self, method: str, *, on_host: bool = False) -> Probe:
-        """A shared target that returns what `head(method)` reads. With `on_host`, its twin on the default ops."""
+        """A shared target that returns the states that `head(method)` reads. `on_host` runs it on the default ops."""
         target = self.target_with("hidden_states")
         if method == "eagle" and not on_host:
             return target
@@ -105,7 +105,7 @@ class Rig:
         return self._for_heads[key]
 
     def head(self, method: str, *, on_host: bool = False) -> Probe:
-        """A shared worker that holds a random EAGLE head. With `on_host`, its twin on the default ops."""
+        """A shared worker that holds a random EAGLE head. With `on_host`, it runs on the default ops."""
         target = self.target_with("hidden_states")
         if (key := ("head", method, on_host)) not in self._for_heads:
             role = Role(is_draft=True, head=make_head(method, target.worker, self._path(method)))
@@ -119,7 +119,8 @@ class Rig:
 
         A `whole_cache` has every block that the worker offers.
         """
-        _ = self.target  # a backend that refuses everything has failed, and not just left something out
+        # The plain model must start, or a backend that refuses everything would only be "not supported".
+        _ = self.target
         reference = self.reference(variant)
         with _refusal_is_allowed():
             worker = self.new_worker(variant, **{"max_num_seqs": 1} | changes)
@@ -131,7 +132,7 @@ class Rig:
     def discard_workers(self) -> None:
         """Stop the shared workers. The next check that wants one starts it anew."""
         for probe in filter(None, (*self._for_heads.values(), self._draft, self._target)):
-            with suppress(Exception):  # a check of its own reports that
+            with suppress(Exception):  # `stops_at_any_stage` and `block_count` test shutdown
                 probe.worker.shutdown()
         self._target = self._draft = None
         self._for_heads.clear()
@@ -148,13 +149,13 @@ class Rig:
         return Path(self._folder.name, name)
 
     def _sibling(self, model: str, role: Role, on_host: bool) -> ModelWorker:
-        """A worker with the limits that `target` came to, so that the same windows suit both."""
+        """A worker with the resolved limits of `target`, so that the same windows suit both."""
         limits = {name: getattr(self.target.info, name) for name in (*_LIMITS, "block_size")}
         config = replace(self.config, model=model, **limits)
         if on_host:
             config = replace(config, dtype="float32", quantization=None, swap_space=0, device_options={})
         worker = HostWorker(config) if on_host else self.backend(config)
-        # The shared target plans for no trees, so between them the checks see both ways.
+        # The shared target has no `tree_columns` and these workers do, so that the checks cover both settings.
         worker.assign_role(replace(role, tree_columns=_TREE_COLUMNS * worker.capabilities.trees))
         return worker
 

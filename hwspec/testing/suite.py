@@ -104,7 +104,9 @@ def _make_rig(backend: str | type[ModelWorker], model: str | None, options: dict
 
 
 def _run(check: Check, rig: Rig) -> CheckResult:
-    rig.rng.seed(check.name)  # the same inputs alone as in the suite, and never those that another check left cached
+    # Seeded by name: a check gets the same inputs alone as in the suite, and never tokens whose KV another check left
+    # in the cache.
+    rig.rng.seed(check.name)
     try:
         check.run(rig)
     except NotSupported as reason:
@@ -114,7 +116,7 @@ def _run(check: Check, rig: Rig) -> CheckResult:
         rig.logits_are_wrong |= check.name == "reference_logits"
         return CheckResult(check.name, "failed", f"{doubt}{fault}.\nFix: {check.fix}", fault.__cause__)
     except (Exception, SystemExit) as error:
-        rig.discard_workers()  # they may have stopped anywhere
+        rig.discard_workers()  # the error may have left them in any state
         cause = error.__cause__ or error if isinstance(error, EngineDeadError) else error
         frame = traceback.extract_tb(cause.__traceback__)[-1]
         message = f"{type(cause).__name__}: {cause} (in {frame.name}, {frame.filename}:{frame.lineno})"

@@ -49,7 +49,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
             "original_max_position_embeddings": 512,
         },
     },
-    # One for each model feature, named as that is, with as few other features as a family of transformers allows.
+    # One for each model feature, under the feature's name, with as few other features as transformers' families allow.
     "scale": {
         "model_type": "granite",
         "embedding_multiplier": 3.0,

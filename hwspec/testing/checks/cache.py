@@ -15,15 +15,15 @@ from hwspec.testing.rig import Rig
 _PROBES = 3
 
 
-def _modest(rig: Rig) -> dict[str, Any]:
-    """Even a tiny model's cache would fill the machine."""
+def _small_limits(rig: Rig) -> dict[str, Any]:
+    """Small memory limits. With the defaults, even a tiny model's KV cache would fill the machine."""
     share = min(rig.config.gpu_memory_utilization, 0.25)
     return {"gpu_memory_utilization": share, "cpu_kvcache_space": 0.25, "swap_space": 0.01}
 
 
 @check(fix="Allocate every block that determine_num_available_blocks offers, and index the cache in 64 bits.")
 def block_count(rig: Rig) -> None:
-    with rig.start(whole_cache=True, max_num_seqs=2, **({} if rig.model else _modest(rig))) as probe:
+    with rig.start(whole_cache=True, max_num_seqs=2, **({} if rig.model else _small_limits(rig))) as probe:
         count, size = probe.num_blocks, probe.blocks_per_text
         fault = f"wrong block count: {count} blocks are offered, but"
         for cache in probe.worker.caches:
@@ -31,7 +31,9 @@ def block_count(rig: Rig) -> None:
         first = probe.text(range(size))
         last = replace(first, blocks=list(range(count - size, count)))
         probe.fill(first[:-1])
-        expected = _read(probe, first)  # and not the reference, lest a fault in the model be blamed on the count
+        # Compare with the worker's own logits, not the reference's, or a fault in the model would be blamed on the
+        # block count.
+        expected = _read(probe, first)
         try:
             probe.fill(last[:-1])
             found = _read(probe, last)
@@ -41,7 +43,7 @@ def block_count(rig: Rig) -> None:
         if count >= 2 * size:
             probe.fill(probe.fork(last, 0)[:])
             probe.compare(_read(probe, first), expected, f"{fault} writing to the last ones changes the first")
-        probe.worker.shutdown()  # and once more on leaving
+        probe.worker.shutdown()  # `rig.start` calls it again, which tests a second shutdown
 
 
 @check(fix="get_cache_block_size_bytes must count one block of every layer: a target and a draft split memory by it.")
@@ -83,7 +85,8 @@ def bad_counts(rig: Rig) -> None:
 @check(fix="Always overwrite cache_rows, and attend to exactly context_lens entries. Keep no length of your own.")
 def stale_kv(rig: Rig) -> None:
     probe = rig.target
-    # Two copies of one text that differ only in what they leave behind, so that no other fault can set them apart.
+    # Two runs of one text that differ only in the rejected tokens that they leave in the cache, so that only stale KV
+    # can make their logits differ.
     texts = probe.texts(min(2, probe.num_blocks // probe.blocks_per_text))
     texts, end = [texts[0], texts[-1]], 0
     final = probe.tokens(probe.length)
@@ -126,7 +129,8 @@ def guard_blocks(rig: Rig) -> None:
     if probe.max_texts < 2:
         raise NotSupported("the worker holds one sequence at a time")
     count = probe.max_texts
-    # Each block is a guard at least once, the first and the last beside batches that need padding.
+    # A guard is a sequence that is not being written, so its blocks must not change. Each block is in a guard at least
+    # once. The first and last blocks, where padding often lands, are guarded beside batches that need padding.
     for writing in ([1], range(1, count), range(count - 1)):
         texts = probe.texts(count)
         writers = [texts[index] for index in writing]
@@ -148,7 +152,7 @@ def guard_blocks(rig: Rig) -> None:
 
 
 def _read(probe: Probe, text: Text) -> torch.Tensor:
-    """Logits that depend on all of a text's entries. Several last tokens are tried, since each heeds only some."""
+    """Logits that depend on all of a text's KV. Several last tokens are tried, since each attends mostly to a part."""
     endings = (replace(text, token_ids=[*text.token_ids[:-1], token]) for token in text.token_ids[:_PROBES])
     return torch.cat([probe.fill(ending[-1:]) for ending in endings])
 

@@ -1,4 +1,7 @@
-"""What an EAGLE head needs of a backend. A wrong head never changes the output, so these look at what it proposes."""
+"""What an EAGLE head needs of a backend.
+
+A wrong EAGLE head never changes the output, since the target verifies its drafts, so these check the drafts.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +85,8 @@ def kv_sharing(rig: Rig) -> None:
 @check(fix="Fix the failures above first. Then look for a buffer that a target and its head both write to.")
 def head_drafts(rig: Rig) -> None:
     probe = rig.target_with("hidden_states")
-    # A random head is never right, so a bias confines the text to a few tokens, among which its logits still decide.
+    # A random EAGLE head's drafts would never be accepted. A logit bias confines the text to three tokens, so some are,
+    # and its logits still decide which.
     bias = dict.fromkeys((1, 2, 3), 100)
     jobs = [make_job(probe, probe.tokens(length), 16, sampled=length == 9) for length in (2, 9, probe.length // 2)]
     jobs = [replace(job, params=replace(job.params, logit_bias=bias)) for job in jobs]
@@ -108,7 +112,7 @@ def head_drafts(rig: Rig) -> None:
 
 
 class _Twins:
-    """A head on the backend and on the default ops, which get the same windows with random states."""
+    """One EAGLE head on the backend and on the default ops. Both get the same windows, with random hidden states."""
 
     def __init__(self, rig: Rig, method: str) -> None:
         self.probe, self.host, self._method = rig.head(method), rig.head(method, on_host=True), method

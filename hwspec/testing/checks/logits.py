@@ -1,4 +1,4 @@
-"""What `forward` makes of windows of every shape."""
+"""The logits that `forward` gives for windows of every shape."""
 
 from __future__ import annotations
 
@@ -142,7 +142,7 @@ def prompt_embeds(rig: Rig) -> None:
     *others, text = probe.texts(min(2, probe.max_texts))
     text = probe.with_embeds(text)
     edges = [0, 13, 14, 15, 16, 21, 34, *range(probe.length // 2 - 1, probe.length // 2 + 3)]
-    edges = sorted({*edges, *range(34, edges[-1], 13)})  # the last windows have none, and must not see stale ones
+    edges = sorted({*edges, *range(34, edges[-1], 13)})  # the last windows have no embeds, and must not see stale ones
     for start, end in pairwise(edges):
         spans = [each[start:end] for each in (*others, text)]
         probe.expect(*spans, fault="a prompt with embeddings differs from transformers' inputs_embeds")

@@ -1,4 +1,4 @@
-"""Speculation and preemption through a real engine. A backend has no code for these, so they test its parts at once."""
+"""Speculation and preemption through a real engine. No backend has code for these, so they test its parts together."""
 
 from __future__ import annotations
 
@@ -104,7 +104,8 @@ def rejection_sampling(rig: Rig) -> None:
 
     expect_plain(probe, pair(Blurred(rig.draft)), greedy, generate_plain(probe, greedy), _CHANGED)
     _expect_accepted(probe, generate(pair(Borrowed(rig.draft)), sampled)[1])
-    # This rule keeps the distribution and not the text, so what one run can show is a token that has no chance.
+    # Rejection sampling preserves the distribution but not the tokens of plain decoding. One run can therefore only
+    # catch a token whose probability is zero.
     for job, output in zip(sampled, generate(pair(Blurred(rig.draft)), sampled)[0], strict=True):
         logits = probe.reference.logits(job.prompt + output[:-1])[len(job.prompt) - 1 :]
         for row, token in zip(logits, output, strict=True):
@@ -142,7 +143,11 @@ def _expect_drafts(stats: Stats) -> None:
 
 
 def _expect_accepted(probe: Probe, stats: Stats) -> None:
-    """A misplaced draft leaves the output right, and shows only here. In half precision, near ties flip often."""
+    """Require a high acceptance rate from a draft that is a copy of the target.
+
+    A draft computed at wrong positions leaves the output right, and shows only here. Half precision gets a lower bar,
+    since near ties flip often.
+    """
     exact = probe.info.dtype == "float32" or probe.info.capabilities.batch_invariant
     require(
         stats.acceptance_rate >= (1 if exact else 0.7),
