@@ -1,4 +1,4 @@
-"""The seam between executors and workers."""
+"""The interface between executors and workers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class BaseWorker(ABC):
     """
 
     ray_resource = "CPU"  # what one rank asks of a cluster: "CPU", "GPU" or a custom resource
-    has_executor = False  # set by the executor that starts it in this process, since it has only one cache
+    has_executor = False  # set by `LocalExecutor`; a worker has one KV cache, so it serves one executor
 
     @property
     def workers(self) -> Sequence[BaseWorker]:

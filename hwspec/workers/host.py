@@ -9,7 +9,7 @@ from pathlib import Path
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-# The limit, the usage and the key in memory.stat of file cache that can be dropped, in cgroup v2 and v1.
+# For cgroup v2 and v1: the files with the limit and the usage, then the keys in memory.stat of reclaimable file cache.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file", "active_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),

@@ -10,7 +10,7 @@ from hwspec.ops.window import Window
 
 
 class PassKind(NamedTuple):
-    """What decides a pass's operators, beside its shape and `Window.embeds`. An ordinary model has only the default."""
+    """What decides a pass's operators, besides its shape and `Window.embeds`. Only an EAGLE head has several kinds."""
 
     state_width: int = 0  # the columns of `Window.states`
     own_states: bool = False
@@ -23,7 +23,7 @@ class PassKind(NamedTuple):
 
 
 def pass_kinds(spec: ModelSpec) -> list[PassKind]:
-    """The one that needs the most memory comes first."""
+    """Every kind of pass that this model has. The one that needs the most memory comes first."""
     return list(dict.fromkeys(_kind(spec, *flags) for flags in ((False, False), (True, False), (False, True))))
 
 

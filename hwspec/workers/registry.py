@@ -23,7 +23,7 @@ class Backend:
 
     entry: EntryPoint
     origin: str  # "built in", or a package and its version
-    conflict: str | None = None  # why the name does not lead here
+    conflict: str | None = None  # why this backend cannot be chosen by its name, if it cannot
 
     def load(self) -> type[ModelWorker]:
         """Import this backend and no other, so that a broken package harms only itself."""

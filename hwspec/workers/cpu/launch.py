@@ -15,7 +15,7 @@ from hwspec.workers.cpu.kernels import native
 
 
 class Launch:
-    """Where an op gets its buffers and leaves its kernel call. This one runs it at once; a recording keeps it."""
+    """Gives an op its buffers and takes its kernel call. This class runs the call at once; a recording stores it."""
 
     def __init__(self, device: native.Device, num_tokens: int) -> None:
         self.program = native.Program(device, num_tokens)
@@ -36,7 +36,7 @@ class Launch:
         self.program.run(None if window is None else native_window(window))
 
     def call(self, function: Callable[..., Tensor], width: int, *arguments: Tensor | Window) -> Tensor:
-        """An op that is Python and no kernel: `function` makes [num_tokens, width] of activations or the window."""
+        """Run an op written in Python: `function` maps activations or the window to a [num_tokens, width] result."""
         return function(*arguments)
 
 

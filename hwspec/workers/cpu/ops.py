@@ -53,7 +53,7 @@ class KernelOps(Ops):
 
     @contextmanager
     def diverted(self, launch: Launch) -> Iterator[None]:
-        """Send this thread's ops, up to `attention`, to `launch`."""
+        """Send this thread's forward-pass ops to `launch`. `cutoff` and `sample` still run at once."""
         token = _diverted.set((self, launch))
         try:
             yield
@@ -93,10 +93,10 @@ class KernelOps(Ops):
             raise ValueError(f"a cache cannot have the shape {shape}")
         if min(shape) == 0:
             return torch.empty(shape, dtype=self.dtype, device=self.device)
-        # A mapping of its own takes memory only as blocks are used. Huge pages spare attention a TLB miss per block.
+        # An anonymous mmap takes memory only as blocks are used. Huge pages spare attention a TLB miss per block.
         memory = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel built without huge pages does not know the advice
+            with suppress(OSError):  # a Linux kernel built without huge pages rejects this flag
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return torch.frombuffer(memory, dtype=self.dtype).view(shape)
 
@@ -234,7 +234,7 @@ def _full_width_norm(norms: tuple[Norm, Norm], group: Group, qkv: Tensor) -> Ten
     """NumPy also sums each row in one fixed order, so a token's bits do not depend on the batch."""
     out, (q_width, kv_width) = qkv.numpy().copy(), (len(norm.weight) for norm in norms)
     parts = out[:, :q_width], out[:, q_width : q_width + kv_width]
-    with np.errstate(all="ignore"):  # Values that are not numbers end their own request later.
+    with np.errstate(all="ignore"):  # NaN and infinity fail only their own request, later, at sampling
         own_means = np.stack([np.square(part).mean(axis=1) for part in parts], axis=1)
         mean_squares = group.all_reduce(torch.from_numpy(own_means)).numpy() / group.size
         for part, norm, mean_square in zip(parts, norms, mean_squares.T, strict=True):

@@ -26,7 +26,7 @@ class RecordedForward:
 
     `forward` is called once for each kind of window, with placeholders. It may only hand the window and each op's
     result to other ops of `ops`. The weights and caches that it uses are kept alive. A result has the bits that
-    `forward` would give, and the next call overwrites it, so one object serves one thread at a time. An op that is
+    `forward` would give, and the next call overwrites it, so one object serves one thread at a time. An op written in
     Python, such as a collective, ends one native call and starts another.
     """
 
@@ -41,10 +41,10 @@ class RecordedForward:
         kind = _Kind(window.embeds is not None, window.own_states, window.kv_only)
         recording, result = self._passes.get(kind) or self._passes.setdefault(kind, self._record(kind))
         checked, count = native_window(window), window.token_ids.shape[0]
-        for interlude in recording.interludes:
-            interlude.before.run(checked)
-            arguments = (window if source is None else torch.from_numpy(source[:count]) for source in interlude.sources)
-            interlude.result[:count] = interlude.function(*arguments).numpy()
+        for call in recording.python_calls:
+            call.before.run(checked)
+            arguments = (window if source is None else torch.from_numpy(source[:count]) for source in call.sources)
+            call.result[:count] = call.function(*arguments).numpy()
         recording.program.run(checked)
         return result[:count]
 
@@ -55,7 +55,7 @@ class RecordedForward:
 
 
 class _Kind(NamedTuple):
-    """What a model may branch on in a window."""
+    """The properties of a window that `forward` may branch on. Each combination has its own recording."""
 
     has_embeds: bool = False
     own_states: bool = False
@@ -63,8 +63,8 @@ class _Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Interlude:
-    """A call to Python within a pass, and the kernels since the last one."""
+class _PythonCall:
+    """A call to Python within a pass, with the kernels that run between the previous such call and this one."""
 
     before: native.Program
     function: Callable[..., Tensor]
@@ -75,7 +75,8 @@ class _Interlude:
 class _Recording(Launch):
     """Gives ops placeholders, which have a shape and no data, and collects their calls in one program.
 
-    A placeholder's buffer is used again once `forward` has dropped it, so all layers share a few that stay in cache.
+    A placeholder's buffer is used again once `forward` has dropped it, so all layers share a few buffers, which stay in
+    the CPU's cache.
     """
 
     def __init__(self, ops: KernelOps, max_tokens: int, kind: _Kind) -> None:
@@ -88,13 +89,13 @@ class _Recording(Launch):
             own_states=kind.own_states,
             kv_only=kind.kv_only,
         )
-        self.interludes: list[_Interlude] = []
+        self.python_calls: list[_PythonCall] = []
         self._device = ops.native_device
         self._live: dict[int, NDArray[Any]] = {}  # by the id of the placeholder
         self._free: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)  # by width
 
     def output(self, width: int) -> Tensor:
-        with torch.inference_mode(False):  # only ordinary tensors count their in-place changes
+        with torch.inference_mode(False):  # inference tensors lack the `_version` counter that `buffer` checks
             placeholder = torch.empty(self.num_tokens, width, dtype=torch.float32, device="meta")
         free = self._free[width]
         self._live[id(placeholder)] = free.pop() if free else super().output(width).numpy()
@@ -114,7 +115,7 @@ class _Recording(Launch):
         self.finish(next((argument for argument in arguments if isinstance(argument, Window)), None))
         sources = [self.buffer(argument) if isinstance(argument, Tensor) else None for argument in arguments]
         out = self.output(width)
-        self.interludes.append(_Interlude(self.program, function, sources, self.buffer(out)))
+        self.python_calls.append(_PythonCall(self.program, function, sources, self.buffer(out)))
         self.program = native.Program(self._device, self.num_tokens)
         return out
 

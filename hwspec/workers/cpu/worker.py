@@ -30,9 +30,9 @@ logger = logging.getLogger(__name__)
 
 
 class CPUWorker(ModelWorker):
-    """Runs a model on this host's cores, with kernels that score several tokens for about the price of one.
+    """Runs a model on this host's cores, with kernels that verify several tokens in about the time of one.
 
-    Its cache in RAM stands as the "gpu" cache, and there is nothing to swap to. `device_options` takes `num_threads`
+    Its KV cache in RAM counts as the "gpu" cache, and there is nothing to swap to. `device_options` takes `num_threads`
     (by default this rank's share of the usable cores) and `instruction_set` (by default the best one here).
 
     >>> worker = CPUWorker(WorkerConfig(model, quantization="int8"))
@@ -81,7 +81,7 @@ class CPUWorker(ModelWorker):
     def cache_budget(self, reserved: int = 0) -> int:
         free = self.free_memory() - self.step_bytes() - reserved
         if self.config.cpu_kvcache_space is None:
-            return min(DEFAULT_CACHE_BYTES, free * 3 // 4)  # the rest is for the process and its neighbours to grow
+            return min(DEFAULT_CACHE_BYTES, free * 3 // 4)  # leave room for this and other processes to grow
         wanted = int(self.config.cpu_kvcache_space * GIB)
         if wanted > free:
             raise InvalidInputError(f"cpu_kvcache_space needs {wanted:,} bytes, but {max(free, 0):,} are available")

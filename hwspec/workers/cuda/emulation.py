@@ -22,14 +22,15 @@ from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, mi
 DEFAULT_MEMORY_GIB = 4
 _INTERPRETER_FIX = "set TRITON_INTERPRET=1 before triton is imported"
 
-# The weights on the emulated device, by id. Like a real one it belongs to the process, so a target sees its draft.
+# The weights on the emulated device, by id. Like a real GPU it is shared by the whole process, so a target's free
+# memory reflects its draft's weights.
 _weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class EmulatedRuntime(Runtime):
-    """Torch's ops in place of the kernels, and a second call in place of a replay.
+    """Torch's ops in place of the kernels, and a second call in place of a CUDA graph's replay.
 
-    Only weights count against its memory, so that engines in one process need not share it out.
+    Only weights count against its memory, so that engines in one process need not divide it among themselves.
     """
 
     name = "cuda (emulated on the CPU with torch's ops; no GPU)"
@@ -65,7 +66,7 @@ class EmulatedRuntime(Runtime):
     def capture(self, run: Pass) -> Pass:
         def replay() -> Tensor:
             if self._replayed is not None:
-                self._replayed.fill_(torch.nan)  # as graphs that share a pool may
+                self._replayed.fill_(torch.nan)  # on a GPU too, a replay may overwrite the last one's result
             self._replayed = run()
             return self._replayed
 

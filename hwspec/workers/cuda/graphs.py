@@ -16,8 +16,8 @@ from hwspec.workers.cuda.runtime import Pass, Runtime
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.passes import PassKind, pass_kinds
 
-# A padding token costs a row in every product, so token counts are close together. A padding sequence costs only
-# thread blocks that return at once.
+# A padding token adds a row to every matmul, so the token counts are closely spaced. A padding sequence adds only
+# thread blocks that return at once, so the sequence counts can be far apart.
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 SEQUENCE_COUNTS = (1, 4, 16, 64, 256, 512)
 NO_CACHE_ROW = -1
@@ -29,7 +29,7 @@ class Bucket(NamedTuple):
 
     @property
     def input_sizes(self) -> list[int]:
-        """Of token_ids, positions, cache_rows, query_starts and context_lens."""
+        """The lengths of token_ids, positions, cache_rows, query_starts and context_lens."""
         return [self.tokens, self.tokens, self.tokens, self.sequences + 1, self.sequences]
 
 
@@ -49,8 +49,9 @@ class _Graph:
 class GraphedForward:
     """Runs a window through the graph of the smallest bucket that holds it, and any other window eagerly.
 
-    Each kind of pass has a graph for each bucket. Filling its inputs takes two launches, one more for a head's states,
-    and up to two more where trees are planned. A padded window differs from a `Window` in these ways:
+    Each kind of pass has a graph for each bucket. Filling its inputs takes two launches, one more for an EAGLE head's
+    hidden states, and up to two more if the worker has `tree_columns`. A padded window differs from a `Window` in these
+    ways:
 
     - Padding tokens come last, belong to no sequence and have a cache row of -1, so they write nothing. Their states
       are stale, which no other token sees.

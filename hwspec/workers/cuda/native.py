@@ -27,8 +27,8 @@ MIB = 2**20
 LIBRARY_BYTES = 256 * MIB
 GRAPH_BYTES_PER_LAYER = MIB // 4
 _REGISTER_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device's context
-# Waiting for the whole device breaks a capture on any thread, so workers in one process take turns at both. It is
-# re-entrant because the garbage collector may unpin memory at any point.
+# A device-wide synchronize breaks a graph capture on any thread, so the workers in one process hold this lock for both.
+# It is re-entrant because the garbage collector may unpin memory, which synchronizes, at any point.
 _WHOLE_DEVICE = threading.RLock()
 
 
@@ -109,7 +109,7 @@ class NativeRuntime(Runtime):
             stream, pool = self._capturing
             torch.cuda.synchronize(self.device)  # the inputs were written on another stream
             with torch.cuda.stream(stream):
-                run()  # loading a kernel and setting up cuBLAS for a stream or NCCL cannot be captured
+                run()  # warm up: loading kernels and setting up cuBLAS or NCCL cannot be captured
             # Other threads may go on using CUDA: another LLM's steps, or NCCL's watchdog.
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 result = run()

@@ -16,12 +16,12 @@ ACTIVATION_LANES = 1024
 SAMPLING_LANES = 1024
 MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4  # attention splits contexts until it has about this many
-NARROW_ROWS, WIDE_ROWS = 16, 64  # of an attention tile, for decoding and for prompts
+NARROW_ROWS, WIDE_ROWS = 16, 64  # of an attention tile, for decoding and for prefill
 KEY_TILE_BYTES = 16384  # keeps a program's keys and values within any GPU's shared memory
 
 
 class TritonOps(Ops):
-    """A plain layer in ten launches: four products and six kernels. Takes `GraphedForward`'s padded windows too."""
+    """A plain layer in ten launches: four matmuls and six kernels. Takes `GraphedForward`'s padded windows too."""
 
     model_features = DENSE_FEATURES
 
@@ -89,9 +89,9 @@ class TritonOps(Ops):
     def attention(self, q: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         tokens, sequences = q.shape[0], window.context_lens.shape[0]
         group, dim = heads.num_heads // heads.num_kv_heads, heads.head_dim
-        dim_lanes = max(_lanes(dim), 16)  # the smallest product that Triton has
+        dim_lanes = max(_lanes(dim), 16)  # the smallest size that `tl.dot` takes
         entries = min(max(KEY_TILE_BYTES // (dim_lanes * cache.itemsize), 16), 64)
-        # Products of float32 run without the matrix units, where a wide tile would not fit into the registers.
+        # In float32, `tl.dot` runs without the tensor cores, and a wide tile would not fit into the registers.
         wide = tokens * group > 2 * NARROW_ROWS * sequences and cache.itemsize == 2
         rows = max(WIDE_ROWS if wide else NARROW_ROWS, _lanes(group))
         tiles = (tokens - 1) // (rows // group) + sequences

@@ -1,4 +1,4 @@
-"""Made-up steps on a cache of one block, to measure memory and to compile kernels before the first request."""
+"""Dummy steps on a KV cache of one block, to measure memory and to compile kernels before the first request."""
 
 from __future__ import annotations
 
@@ -22,15 +22,16 @@ _COSTLIEST = SamplingParams(top_p=0.9, min_p=0.01, repetition_penalty=1.1, logit
 _TOP_LOGPROBS = 20
 # Beside the rows being sampled, a step can hold the previous rows' logits and scores, and a proposer's probabilities.
 _HELD_LOGITS = 3
-_HELD_STATES = 2  # copies of a head's `Window.states`, while they are being put together
+_HELD_STATES = 2  # copies of an EAGLE head's `Window.states`, while they are being put together
 _SPLIT_CONTEXT = 256  # long enough for attention to split it
 
 
 @torch.no_grad()
 def run_largest_step(worker: ModelWorker) -> None:
-    """A full window, as many logits as exist at once, and for a target the slot table and every stage of sampling.
+    """Run a full window with as many logits as exist at once. A target also allocates its slots and samples.
 
-    A draft's logits are sampled by its target, at another time than the target's own.
+    Every stage of sampling runs. A draft skips that: its target samples its logits, never at the same time as the
+    target's own.
     """
     slots = _slots(worker, 1 if worker.is_draft else worker.max_num_seqs)
     slots.admit(Admit(slot=0, sequence_id=0, token_ids=(0,), num_prompt_tokens=1, params=_COSTLIEST, seed=0))

@@ -1,4 +1,4 @@
-"""The seam between the CUDA worker and what it runs on."""
+"""The interface between the CUDA worker and what it runs on."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ Pass = Callable[[], Tensor]
 class Runtime(ABC):
     """All that differs between a GPU and its stand-ins. Each worker has its own, which is picklable until `open`."""
 
-    name: str  # in words; starts with "cuda"
+    name: str  # for display; starts with "cuda"
     memory_pool: str
     ray_resource = "CPU"
     device = torch.device("cpu")
     is_open = False
     has_bfloat16 = True
-    profiles = True  # whether running the largest step is affordable
+    profiles = True  # whether it is fast enough to run the largest step to measure its memory
     gathers_context = False  # whether attention takes memory that grows with the context
 
     @abstractmethod

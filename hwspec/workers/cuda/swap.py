@@ -36,7 +36,7 @@ def to_device(caches: Sequence[Tensor], host_caches: Sequence[Tensor], pairs: Pa
 def _batches(
     cache: Tensor, pairs: Pairs, upload: Upload
 ) -> Iterator[tuple[Tensor, Tensor, list[tuple[Tensor, slice]]]]:
-    """Yields device block ids, a staging tensor for them, and its parts with the host blocks that each stands for."""
+    """Yields device block ids, a staging tensor for them, and (staging slice, host blocks) for each run."""
     ordered = sorted(pairs, key=lambda pair: pair[1])
     most = max(1, STAGING_BYTES // cache[0].nbytes)
     staging = cache.new_empty((min(most, len(ordered)), *cache.shape[1:]))

@@ -40,7 +40,7 @@ class CUDAWorker(ModelWorker):
     """Runs a model on an NVIDIA GPU, with Triton kernels, cuBLAS and CUDA graphs. Only `collect` waits for the GPU.
 
     `device_options` takes `runtime`: "native" (the default), or a stand-in on CPU tensors, "emulated" (torch's ops) or
-    "interpreter" (the Triton kernels). A stand-in also takes `memory`, the GiB of the device that it plays.
+    "interpreter" (the Triton kernels). A stand-in also takes `memory`, the GiB of the emulated device.
 
     >>> worker = CUDAWorker(WorkerConfig(model, swap_space=4))
     """
@@ -112,7 +112,7 @@ class CUDAWorker(ModelWorker):
             spec, buckets, peak = self.spec, self._buckets(), self.runtime.peak_bytes
             needed = max(peak(partial(run_largest_step, self)), self._swap_staging_bytes()) + self.attention_bytes()
             if buckets:
-                needed += peak(partial(warm_up, self, buckets[-1].tokens))  # their pool, which they all share
+                needed += peak(partial(warm_up, self, buckets[-1].tokens))  # the memory pool that all graphs share
                 needed += GraphedForward.held_bytes(self, buckets)
             num_graphs = len(buckets) * len(pass_kinds(spec))
             self._step_bytes = int(needed * FRAGMENTATION) + self.runtime.overhead_bytes(num_graphs, spec.num_layers)

@@ -28,7 +28,7 @@ class Runtime(Protocol):
         """This process's device."""
 
     def compile(self, graph: GraphModule) -> Callable[..., Tensor]:
-        """What runs the graph. The caller passes it only tensors like those that were traced."""
+        """A function that runs the graph. The caller passes it only tensors like those that were traced."""
 
 
 class NativeRuntime:
@@ -56,8 +56,8 @@ class NativeRuntime:
         return torch.device("neuron", torch.get_device_module("neuron").current_device())
 
     def compile(self, graph: GraphModule) -> Callable[..., Tensor]:
-        # Each graph is a function of its own, so Dynamo's limit on recompiles is never near. The caller checks shapes;
-        # Dynamo's guards would only add a recompile whenever a thread's settings differ from those at start.
+        # Each graph is a function of its own, so Dynamo's limit on recompiles is never reached. The caller checks
+        # shapes; Dynamo's guards would only add a recompile whenever a thread's settings differ from those at start.
         options: dict[str, Any] = {"guard_filter_fn": torch.compiler.skip_all_guards_unsafe}
         return torch.compile(graph.forward, backend="neuron", fullgraph=True, dynamic=False, options=options)
 

@@ -11,14 +11,14 @@ from torch.fx import GraphModule, Node
 from hwspec.workers.static.tracing import UnsupportedGraphError
 
 # The ATen forms of calls that docs/torch_api_compatibility.md of aws-neuron/torch-neuronx lists as native. It lists
-# many more: add one when a model needs it. Those whose result's shape depends on values never belong here.
+# many more: add one when a model needs it. Never add one whose result's shape depends on tensor values.
 OPERATORS = frozenset(
     """_softmax _to_copy _unsafe_view add addmm alias any bitwise_not bmm cat clamp clone constant_pad_nd embedding
     expand index_put_ index_select masked_fill mean mm mul ne permute rsqrt select silu slice split split_with_sizes
     stack sub t tanh transpose unbind unsqueeze view where""".split()  # noqa: SIM905
 )
 COLLECTIVES = frozenset({"all_gather_into_tensor", "all_reduce", "wait_tensor"})
-# That table has many operators fall back to the CPU for int64 and float64.
+# According to that list, many operators fall back to the CPU for int64 and float64.
 DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.int32, torch.bool})
 
 

@@ -28,7 +28,8 @@ from hwspec.workers.static.program import Compiler
 
 DEFAULT_MODEL_LEN = 4096  # each sequence holds its whole context's memory, and longer ones add buckets to compile
 SHORTEST_DEFAULT_MODEL_LEN = 128
-# Unset limits are chosen before any weights load. They leave this share of the rest for a draft on the same device.
+# Unset limits are chosen before any weights load, so this share of the memory left after the weights is kept free for a
+# draft on the same device.
 HEADROOM = 0.25
 
 logger = logging.getLogger(__name__)
@@ -119,7 +120,8 @@ class NeuronWorker(ModelWorker):
     def _shrink_defaults(self) -> None:
         """Halve an unset `max_num_seqs`, then an unset `max_model_len`, until the cache fits.
 
-        The block size follows from this and a draft adopts it before anything loads, so it cannot wait for the engine.
+        This cannot wait for the engine to size the cache: the block size follows from `max_model_len`, and a draft
+        adopts it before anything loads.
         """
         weights = self.describe().weight_bytes
         room = (self.free_memory() - weights) * self.config.gpu_memory_utilization * (1 - HEADROOM)

@@ -1,4 +1,4 @@
-"""The shapes that are compiled, and how a window is shared out among them."""
+"""The shapes that are compiled, and how a window is divided among them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from hwspec.options import is_integer, refusal
 
 OPTIONS = ("batch_buckets", "width_buckets", "context_buckets")
-DEFAULT_WIDTHS = (1, 8, 128)  # a decode, a draft to score, a chunk of a prompt
+DEFAULT_WIDTHS = (1, 8, 128)  # a decode, a draft to verify, a prefill chunk
 
 
 class Shape(NamedTuple):
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
     """Consecutive tokens of one sequence, which fill one row of a pass."""
 
     sequence: int  # its index in the window
-    first_token: int  # likewise
+    first_token: int  # the index of its first token in the window
     width: int
     end: int  # the sequence's cache entries, up to and including these
 
@@ -34,7 +34,7 @@ class Piece(NamedTuple):
 class Buckets:
     """The sizes that each dimension is padded to, in ascending order."""
 
-    batches: Mapping[int, tuple[int, ...]]  # by width, since wide rows come fewer to a pass
+    batches: Mapping[int, tuple[int, ...]]  # by width, since fewer wide rows fit in a pass
     contexts: tuple[int, ...]
 
     @classmethod
@@ -61,14 +61,15 @@ class Buckets:
         return Buckets(dict(islice(self.batches.items(), count)), self.contexts)
 
     def logit_rows(self, most: int) -> tuple[int, ...]:
-        """The row counts of the output head: a pass's tokens, but no more than the `most` that a step asks for."""
+        """The row counts to compile `lm_head` for: each pass's tokens, capped at the `most` that a step needs."""
         return _clip((shape.batch * shape.width for shape in self.shapes()), most)
 
     def plan(self, query_lens: Sequence[int], context_lens: Sequence[int]) -> Iterator[tuple[Shape, list[Piece]]]:
         """The passes that compute a window, in the order that they must run.
 
-        Each layer writes all of a pass's rows before it reads any, so a sequence's pieces may share a pass. They only
-        must not run out of order, and widest first, then shortest context first, ensures that.
+        Each layer writes all of a pass's rows before it reads any, so a sequence's pieces may share a pass. But a piece
+        must never run before an earlier piece of its sequence. Sorting by widest first, then by shortest context,
+        ensures that.
         """
         widths = tuple(self.batches)
         waiting = sorted(

@@ -19,14 +19,15 @@ from hwspec.workers.static.buckets import Buckets, round_up
 from hwspec.workers.static.padding import PaddedWindow, Padder
 from hwspec.workers.static.program import Compiler, Program
 
-MOVED_ROWS = 16  # in one call
+MOVED_ROWS = 16  # KV cache rows that one call of the compiled move copies
 
 
 def buckets_by_kind(spec: ModelSpec, buckets: Buckets, has_trees: bool) -> dict[PassKind, Buckets]:
     """The shapes to compile for each kind of pass.
 
-    A head's wide windows only write its cache, which in one layer reads no context. Its others have one token for each
-    sequence, or a level of a tree. So its three kinds together take about as many graphs as another model's one.
+    An EAGLE head's wide windows only write its KV cache. With one layer that needs no attention, so one context bucket
+    is enough. Its other windows hold one token for each sequence, or one level of a draft tree, so they need only the
+    narrowest widths. Its three kinds together thus take about as many graphs as another model's one.
     """
 
     def needed(kind: PassKind) -> Buckets:

@@ -67,13 +67,13 @@ class StaticOps(Ops):
         k, v = kv.permute(2, 0, 3, 1, 4).unbind()  # each [B, kv heads, C, head_dim]
         v = v.masked_fill(~visible.any(dim=1)[:, None, :, None], 0)  # a weight of zero does not cancel NaN
 
-        # The heads that share keys become more rows of one product, so that keys are not repeated.
+        # The query heads that share a KV head become more rows of one matmul, so that keys are not repeated.
         grouped = (batch, heads.num_kv_heads, heads.num_heads // heads.num_kv_heads, width, -1)
         queries = (q * heads.score_scale).view(batch, width, *grouped[1:3], -1).permute(0, 2, 3, 1, 4)
         scores = (queries.flatten(2, 3) @ k.transpose(2, 3)).float().view(grouped)
         if heads.softcap is not None:
             scores = self.softcap(scores, heads.softcap)
-        # Not -inf, which would make NaN of padding, since that sees nothing.
+        # Not -inf: a padding token sees no entry, and the softmax of a row of -inf is NaN.
         weights = scores.masked_fill(~visible[:, None, None], torch.finfo(torch.float32).min).softmax(dim=-1)
         out = (weights.to(v.dtype).flatten(2, 3) @ v).view(grouped)
         return out.permute(0, 3, 1, 2, 4).reshape(q.shape)

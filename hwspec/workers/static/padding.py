@@ -26,9 +26,9 @@ class PaddedWindow:
     # By a layer's sliding window: bool [B, W, C], the entries that each token sees; padding sees none. Since masks are
     # inputs, one graph serves chains and trees.
     visible: dict[int | None, Tensor]
-    embeds: Tensor  # [B * W, hidden_size] always an input, so that one graph serves windows with and without
+    embeds: Tensor  # [B * W, hidden_size] always an input, so that one graph serves windows with or without
     embeds_mask: Tensor  # [B * W] bool
-    states: Tensor | None  # [B * W, state_width] for a head
+    states: Tensor | None  # [B * W, state_width] for an EAGLE head
     own_states: bool
     kv_only: bool
 
@@ -106,6 +106,6 @@ def _ancestors(tree_mask: np.ndarray, context_lens: np.ndarray, entries: np.ndar
 
 
 def _newest(visible: np.ndarray, count: int) -> np.ndarray:
-    """The last `count` entries that each token sees. They are counted, since a path through a tree has gaps."""
+    """The last `count` entries that each token sees. A path through a tree has gaps, so a slice would not do."""
     seen = visible.cumsum(axis=1, dtype=np.int32)
     return visible & (seen > seen[:, -1:] - count)

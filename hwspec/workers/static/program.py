@@ -17,7 +17,7 @@ Compiler = Callable[[GraphModule], Callable[..., Tensor]]
 class Program:
     """Runs `function(state, inputs)`, where `state` stays on the device and `inputs` are moved there.
 
-    Only `warm_up` compiles. A call with any other shape fails, where it would otherwise stall every request.
+    Only `warm_up` compiles. A call with any other shape raises, since compiling then would stall every request.
     """
 
     def __init__(

@@ -35,7 +35,7 @@ class Outline:
     tensors: tuple[tuple[torch.Size, torch.dtype], ...]
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
-        """The value again, around other tensors."""
+        """Rebuild the value with other tensors in place of its own."""
         return _fill(self.structure, tensors)
 
 
@@ -78,7 +78,7 @@ def trace(function: Callable[[Any, Any], Tensor], state: Outline, inputs: Outlin
 
 
 class _Recorder(TorchDispatchMode):
-    """Writes down this thread's operators. `make_fx` takes twice as long, and patches `nn.Module` for all threads."""
+    """Records this thread's operators. `make_fx` takes twice as long, and patches `nn.Module` for all threads."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -121,7 +121,8 @@ def _outline(value: Any, found: dict[int, tuple[_Hole, Tensor]]) -> Hashable:
         children = dict(enumerate(value))
     elif type(value) is dict:
         children = value
-    elif is_dataclass(value):  # what equality ignores, such as where a head's weights came from, shapes no graph
+    # Fields that equality ignores, such as where an EAGLE head's weights came from, do not affect the graph.
+    elif is_dataclass(value):
         ignored = {field.name for field in fields(value) if not field.compare}
         children = {name: child for name, child in vars(value).items() if name not in ignored}
     elif isinstance(value, Decoder | Ops):

@@ -1,4 +1,4 @@
-"""Paged attention, for prompts, decoding and scoring alike.
+"""Paged attention, for prefill, decoding and verifying drafts alike.
 
 A *tile* is a few neighbouring tokens of one sequence, times the query heads that share one KV head, so that keys and
 values are read once for all of them. Its context is cut into *splits*, each with its own program, since a small batch
@@ -15,7 +15,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # it multiplies the bits of bfloat16 as integers
+    if _INTERPRETED:  # the interpreter would multiply the bits of bfloat16 as integers
         a = a.to(tl.float32)
         b = b.to(tl.float32)
     return tl.dot(a, b, input_precision="ieee")  # float32 would otherwise be cut to tf32
@@ -23,7 +23,7 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Triton has none but libdevice's, which its interpreter cannot run."""
+    """Triton's only tanh is libdevice's, which its interpreter cannot run."""
     decay = tl.exp(-2 * tl.abs(x))
     magnitude = (1 - decay) / (1 + decay)
     return tl.where(x < 0, -magnitude, magnitude)
@@ -31,7 +31,11 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _owner(tile: tl.tensor, query_starts: tl.tensor, num_sequences: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """The tile's sequence. Sequence s has the tiles from `query_starts[s] // TOKENS + s` on, which are enough."""
+    """Binary search for the tile's sequence.
+
+    Sequence s owns the tiles from `query_starts[s] // TOKENS + s` on. The `+ s` leaves each one room for a partial
+    tile.
+    """
     low = 0
     high = num_sequences
     while high - low > 1:
@@ -184,7 +188,7 @@ def merge(
     DIM_LANES: tl.constexpr,
     SPLIT_LANES: tl.constexpr,
 ) -> None:
-    """Grid: (tokens * heads,). Averages the splits' results, each weighted by its share of the softmax."""
+    """Grid: (tokens * query heads,). Averages the splits' results, each weighted by its share of the softmax."""
     head = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, SPLIT_LANES)
     column = tl.arange(0, DIM_LANES)

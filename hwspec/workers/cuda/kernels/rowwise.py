@@ -61,7 +61,7 @@ def _rotate(
     HALF: tl.constexpr,
     HALF_LANES: tl.constexpr,
 ) -> None:
-    """Norm one token's heads, unless `weight` is None, and rotate them."""
+    """Norm one token's attention heads, unless `weight` is None, and rotate them."""
     head = tl.arange(0, HEAD_LANES)[:, None]
     column = tl.arange(0, HALF_LANES)[None, :]
     in_half = column < HALF
