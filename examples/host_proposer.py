@@ -19,7 +19,7 @@ class RepeatLastTime(HostProposer):
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    with LLM(model, speculative_config={"model": RepeatLastTime(), "num_speculative_tokens": 6}) as llm:
+    with LLM(model, speculative_config={"proposer": RepeatLastTime(), "num_speculative_tokens": 6}) as llm:
         prompt = "Monday: the shop opens at nine.\nTuesday: the shop opens at nine.\nWednesday:"
         (output,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=48))
         print(output.outputs[0].text)

@@ -56,3 +56,8 @@ def test_workers_made_by_hand_speculate(run, target, draft):
 
 def test_the_host_proposer_drafts(run, target):
     assert re.search(r"Accepted \d+ of [1-9]\d* draft tokens\n$", run("host_proposer.py", target)[1])
+
+
+def test_the_learning_proposer_does_better_the_second_time(run, target):
+    first, second = map(int, re.findall(r"accepted (\d+) of", run("learning_proposer.py", target)[1]))
+    assert second >= first + 20

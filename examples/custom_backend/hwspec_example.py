@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from hwspec.workers import Capabilities, Heads, ModelWorker, Ops, Window
 
 
 class ExampleOps(Ops):
-    """Stores each head's entries side by side. Only these three ops see the cache, so the rest keep their defaults."""
+    """Stores each attention head's entries side by side. Only these three ops see the cache."""
+
+    # Not "softcap": the attention below ignores `heads.softcap`, so a model that needs it is refused.
+    model_features = ("scale", "partial_rotary", "longrope", "layer_rope")
 
     def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
         shape = (num_blocks, 2, heads.num_kv_heads, block_size, heads.head_dim)
@@ -33,7 +37,7 @@ class ExampleOps(Ops):
             age = entries[-len(queries) :, None] - entries  # the window's tokens are the last entries
             visible = (age >= 0) & (age < (heads.sliding_window or length))
             queries = queries.unflatten(1, (heads.num_heads, heads.head_dim)).transpose(0, 1)
-            out = torch.nn.functional.scaled_dot_product_attention(queries, k, v, visible, enable_gqa=True)
+            out = scaled_dot_product_attention(queries, k, v, visible, scale=heads.scale, enable_gqa=True)
             outputs.append(out.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 

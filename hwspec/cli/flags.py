@@ -55,7 +55,7 @@ _SOURCES: tuple[tuple[str, type, Collection[str] | None], ...] = (
     ("Model and engine", EngineConfig, None),
     ("Tensor parallelism", ExecutorConfig, None),
 )
-_SHORTHANDS = {
+SHORTHANDS = {
     "speculative_model": "model",
     "speculative_method": "method",
     "speculative_proposer": "proposer",
@@ -159,7 +159,7 @@ def _flags(defaults: Mapping[str, Any]) -> dict[str, _Flag]:
 
 def _settings(options: dict[str, Any]) -> Settings:
     model = options.pop("model", None)
-    for name, key in _SHORTHANDS.items():
+    for name, key in SHORTHANDS.items():
         if name in options:
             value = options.pop(name)
             if options.setdefault("speculative_config", {}).setdefault(key, value) != value:

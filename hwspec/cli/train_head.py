@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hwspec.cli import terminal
-from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
+from hwspec.cli.flags import SHORTHANDS, ModelArgument, Settings, with_option_flags
 from hwspec.config import EngineConfig, WorkerConfig
 from hwspec.executor.config import ExecutorConfig
 from hwspec.sampling.params import SamplingParams
@@ -30,8 +30,8 @@ _UNUSED = {
     *SamplingParams.names(),
     *EngineConfig.names(),
     *ExecutorConfig.names(),
-    *("speculative_config", "speculative_model", "speculative_method", "num_speculative_tokens"),
-    *("skip_tokenizer_init", "load_format", "swap_space"),
+    *SHORTHANDS,
+    *("speculative_config", "skip_tokenizer_init", "load_format", "swap_space"),
 }
 _DEFAULTS = TrainingConfig()
 

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -73,3 +74,14 @@ def test_an_escape_from_the_model_never_reaches_a_terminal(cli, target, tty, sho
     (escape,) = tiny.make_tokenizer().encode("\x1b", add_special_tokens=False)
     run = cli("generate", target, "a", "--logit-bias", json.dumps({escape: 1000}), *GREEDY, tty=tty)
     assert run.out == shown * 12 + "\n"
+
+
+def test_a_proposer_in_the_current_folder_drafts(cli, llm, target, tmp_path, monkeypatch):
+    (tmp_path / "my_proposer.py").write_text("class Five:\n    def propose(self, token_ids, k): return [5] * k\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", [path for path in sys.path if path])
+    flags = "--speculative-proposer", "my_proposer:Five", "--num-speculative-tokens", "2"
+    run = cli("generate", target, "Hello", *flags, *GREEDY)
+    assert (run.status, run.out) == (0, text_of(llm, "Hello") + "\n")
+    assert "my_proposer:Five" in run.err
+    assert "draft tokens accepted" in run.err

@@ -77,6 +77,7 @@ def test_drafting_with_an_unfinished_run_says_how_to_go_on(train_head, cli, targ
         ("--kv-sharing-layer 2", "a layer from 0 to 1"),
         ("--prompts missing.txt", "cannot read missing.txt"),
         ("--prompts a --text b", "not both"),
+        ("--speculative-proposer a:B", "No such option"),
     ],
 )
 def test_a_mistake_is_named(flags, cause, train_head, tmp_path):

@@ -1,6 +1,7 @@
 """Random arrivals, aborts, block sizes and pools, stepped by hand so that each example repeats exactly."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -10,7 +11,9 @@ from hwspec import LLM, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerC
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.workers.cpu import CPUWorker
+from hwspec.workers.step.slots import Slots
 from tests import tiny
+from tests.listener import Listener, lives_of
 from tests.scripted import Swapping, greedy, run_by_hand
 
 LIMIT = 48
@@ -44,6 +47,11 @@ def solo(target):
         yield llm
 
 
+def repeat_now_and_then(token_ids, k):
+    return token_ids[-1:] * (len(token_ids) % 3)
+
+
+@pytest.mark.parametrize("on_host", [True, False], ids=["slots-on-host", "slots-on-device"])
 @settings(max_examples=100)
 @given(
     arrivals=traffic,
@@ -52,6 +60,7 @@ def solo(target):
     budget=st.sampled_from([3, 8, 16, 64]),
     max_num_seqs=st.sampled_from([8, 4, 2]),
     source=st.sampled_from(["twin", "draft", "ngram", None]),
+    has_proposer=st.booleans(),
     k=st.sampled_from([1, 2, 3, 5, "auto"]),
     topk=st.sampled_from([1, 1, 2, 3]),
     overlap=st.booleans(),
@@ -63,12 +72,14 @@ def test_outputs_equal_solo_plain_runs_and_no_block_leaks(
     solo,
     target,
     draft,
+    on_host,
     arrivals,
     block_size,
     spare_tokens,
     budget,
     max_num_seqs,
     source,
+    has_proposer,
     k,
     topk,
     overlap,
@@ -85,26 +96,36 @@ def test_outputs_equal_solo_plain_runs_and_no_block_leaks(
         swap_space=swap_space,
     )
     worker, options = Swapping(config), {"num_speculative_tokens": k, "disable_by_batch_size": disable_from}
+    listener = Listener(repeat_now_and_then) if has_proposer and topk == 1 else None
+    options["proposer"] = listener
     if source == "ngram":
         worker = SpecDecodeWorker.create(worker, method="ngram", prompt_lookup_min=1, **options)
     elif source:
         draft_config = replace(config, model=target if source == "twin" else draft, skip_tokenizer_init=True)
         worker = SpecDecodeWorker.create(worker, Swapping(draft_config), topk=topk, **options)
+    elif listener:
+        worker = SpecDecodeWorker.create(worker, **options)
     blocks = -(-(LIMIT + spare_tokens) // block_size)
-    engine = Engine(
-        LocalExecutor(worker),
-        EngineConfig(num_gpu_blocks_override=blocks, enable_prefix_caching=caching, async_scheduling=overlap),
-        solo.get_tokenizer(),
+    engine_config = EngineConfig(
+        num_gpu_blocks_override=blocks, enable_prefix_caching=caching, async_scheduling=overlap
     )
+    # Every GPU takes the path for slots on a device, which reads no value back and so scores whole drafts.
+    with mock.patch.object(Slots, "is_host", return_value=on_host):
+        engine = Engine(LocalExecutor(worker), engine_config, solo.get_tokenizer())
+        outputs = run_by_hand(engine, arrivals)
 
-    for output, (prompt, each, _, lifetime) in zip(run_by_hand(engine, arrivals), arrivals, strict=True):
+    for output, (prompt, each, _, lifetime) in zip(outputs, arrivals, strict=True):
         if output is None:
             assert lifetime is not None
         else:
             (expected,) = solo.generate({"prompt_token_ids": prompt}, each)
             assert (output.outputs, output.prompt_logprobs) == (expected.outputs, expected.prompt_logprobs)
+            if listener and each.speculative:
+                assert all(life in listener.ended() for life in lives_of([output]))
     stats = engine.stats()
-    if source == "twin" and topk == 1 and k != "auto":
+    if listener:
+        assert all(reason for _, _, reason in listener.ended())
+    elif source == "twin" and topk == 1 and k != "auto":
         assert stats.num_accepted_tokens == stats.num_draft_tokens
     assert engine._scheduler.host_pool.num_free == engine._scheduler.host_pool.num_total
 

@@ -23,7 +23,7 @@ from hwspec import LLM, EngineDeadError, InvalidInputError, RayExecutor, SpecDec
 from hwspec.executor.ray.cluster import Connection, loopback_only
 from hwspec.workers import Step
 from hwspec.workers.cpu import CPUWorker
-from tests import tiny
+from tests import families, tiny
 from tests.executor.puppet import NeedsGPU, Puppet, generate_on_two_ranks
 from tests.heads import make_good_head
 from tests.scripted import greedy, tokens
@@ -205,11 +205,28 @@ class TestFourRanksWithASplitDraft(Speculating):
 @pytest.mark.parametrize(
     ("device", "options"), [("neuron", EMULATED), ("cuda", {"runtime": "emulated", "memory": 0.1})]
 )
-def test_an_emulated_device_on_two_ranks(models, expected, device, options):
+def test_an_emulated_device_on_two_ranks(tmp_path, device, options):
+    """OLMo's norm over all attention heads is the one feature that needs a collective of its own."""
+    model = tiny.save(tmp_path, families.make_model("olmo3", vocab_size=VOCAB_SIZE), None)
+    with LLM(model, device="cpu") as plain:
+        expected = tokens(plain.generate(PROMPTS, PARAMS))
     limits = {"max_model_len": 32, "max_num_seqs": 4, "max_num_batched_tokens": 32}
-    with LLM(models.target, device=device, device_options=options, tensor_parallel_size=2, **limits) as llm:
+    with LLM(model, device=device, device_options=options, tensor_parallel_size=2, **limits) as llm:
         assert llm.describe().tensor_parallel_size == 2
         assert tokens(llm.generate(PROMPTS, PARAMS)) == expected
+    assert_nothing_is_left()
+
+
+def test_a_named_proposer_is_built_on_rank_0_alone_and_learns_across_requests(models, expected, tmp_path):
+    model = shutil.copytree(models.target, tmp_path / "model")
+    speculation = {"proposer": "tests.listener:Remembering", "num_speculative_tokens": 5}
+    with LLM(model, device="cpu", tensor_parallel_size=2, speculative_config=speculation) as llm:
+        assert tokens(llm.generate(PROMPTS, PARAMS)) == expected
+        assert llm.stats().num_draft_tokens == 0
+        assert tokens(llm.generate(PROMPTS, PARAMS)) == expected
+        assert llm.stats().num_accepted_tokens == llm.stats().num_draft_tokens >= 10
+    (builder,) = (model / "proposers.jsonl").read_text().split()
+    assert int(builder) != os.getpid()
     assert_nothing_is_left()
 
 

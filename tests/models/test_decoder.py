@@ -132,4 +132,8 @@ def test_smollm2_writes_transformers_greedy_text(make_llm):
         assert output.outputs[0].token_ids == expected.tolist()
         assert output.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)
     assert llm.describe().speculation.draft.config.quantization == "int8"
-    assert llm.stats().acceptance_rate > 0.8
+    # The int8 copy picks another token only at a near tie. Which ties it loses depends on the CPU, and a rate would
+    # also count the rest of each such draft. So count the drafts that were cut short.
+    stats = llm.stats()
+    assert stats.num_drafts - stats.num_accepted_tokens_per_pos[-1] <= 3
+    assert stats.num_accepted_tokens >= 23

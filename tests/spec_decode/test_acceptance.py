@@ -7,6 +7,7 @@ from scipy import stats
 
 from hwspec import SamplingParams
 from tests import tiny
+from tests.listener import Listener
 from tests.scripted import greedy, tokens
 
 PROMPT = [3, 4, 5, 3, 4, 0, 1, 2, 3]
@@ -29,12 +30,14 @@ def true_probabilities(top_k):
 
 
 @pytest.mark.parametrize("top_k", [2, 3])
-@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+@pytest.mark.parametrize("method", ["draft_model", "ngram", "stacked"])
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
 def test_sampled_texts_follow_the_targets_distribution(make_llm, tmp_path, acceptance, method, top_k):
-    config = {"method": method, "acceptance": acceptance, "num_speculative_tokens": 2}
+    config = {"acceptance": acceptance, "num_speculative_tokens": 2}
+    if method == "stacked":  # One batch then has drafts that were drawn, and drafts that are certain.
+        config["proposer"] = Listener(lambda token_ids, k: [token_ids[-1]] * k * (token_ids[-1] % 2))
     if method == "ngram":
-        config["prompt_lookup_min"] = 1
+        config |= {"method": "ngram", "prompt_lookup_min": 1}
     else:
         config["model"] = tiny.save(tmp_path / "draft", tiny.perturbed(small_model(0), 0.06), None)
     llm = make_llm(tiny.save(tmp_path / "target", small_model(0), None), speculative_config=config)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from hwspec import SamplingParams
+from hwspec import InvalidInputError, SamplingParams
 from hwspec.models.drafters.eagle.network import Head
 from hwspec.training.corpus import pack
 from hwspec.training.export import write_head
@@ -20,10 +20,15 @@ from hwspec.training.sources import PromptSource
 from hwspec.training.start import first_weights
 from hwspec.training.target import Target
 from hwspec.training.writing import Recording, Writer, started
-from tests import tiny
+from tests import families, tiny
 from tests.training import runs
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+# What a head gets where one plain layer cannot have its target's RoPE.
+PLAIN_ROPES = {
+    "gemma3_text": {"rope_type": "default", "rope_theta": 3000.0},
+    "glm4": {"rope_type": "default", "rope_theta": 10000.0},
+}
 
 
 def write_texts(model, folder, shared_layer=None, **options):
@@ -61,6 +66,10 @@ def test_recorded_states_are_those_of_transformers_across_chunks_and_preemption(
         ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3}}, None),
         ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 4}, 1),
         ("qwen3", {"head_dim": 48}, 2),
+        ("granite", families.MODELS["granite"][1], 1),
+        ("gemma3_text", families.GEMMA3 | {"layer_types": [families.SLIDING, families.FULL, families.FULL]}, None),
+        ("olmo2", {"pad_token_id": 0}, None),
+        ("glm4", families.GLM | {"pad_token_id": 0, "head_dim": 24}, None),
     ],
 )
 def test_training_gives_the_logits_of_the_exported_head_in_the_engine(
@@ -86,18 +95,26 @@ def test_training_gives_the_logits_of_the_exported_head_in_the_engine(
     states = model(torch.tensor([token_ids]), output_hidden_states=True).hidden_states
     states = torch.cat([states[index][0] for index in (-1, *target.recorded_layers)], dim=1)
     text = replace(texts[0], token_ids=torch.tensor(token_ids), states=states, prompt_len=20)
-    drafts = Unrolled(weights, replace(target.spec, intermediate_size=128), pack([text], target))
+    drafts = Unrolled(weights, replace(target.head_shape, intermediate_size=128), pack([text], target))
     rows = [drafts.step(keep)[0] for keep in (None, torch.tensor([True, True, False]), torch.tensor([True, False]))]
     drafted = expected[0].isfinite()
     assert drafted.sum() == 200
     assert counts[drafted].min() >= counts[~drafted].max()
-    actual = torch.stack(rows) @ model.lm_head.weight[drafted].T
+    actual = torch.stack(rows) @ model.lm_head.weight[drafted].T / settings.get("logits_scaling", 1)
     torch.testing.assert_close(actual, expected[:, drafted], rtol=1e-3, atol=1e-3)
 
     config = json.loads((tmp_path / "head/config.json").read_text())
     for hidden_keys in (("rope_parameters",), ("rope_theta", "rope_scaling")):
         reader = LlamaConfig(**{key: value for key, value in config.items() if key not in hidden_keys})
-        assert reader.rope_parameters == model.config.rope_parameters
+        assert reader.rope_parameters == PLAIN_ROPES.get(family, model.config.rope_parameters)
+
+
+@pytest.mark.parametrize(
+    ("name", "features"), [("olmo2", "full_width_norm, no_input_norms"), ("smollm3", "layer_rope")]
+)
+def test_kv_sharing_is_refused_where_a_plain_layer_cannot_make_the_targets_keys(tmp_path, name, features):
+    with pytest.raises(InvalidInputError, match=f"kv_sharing_layer does not work with a target that needs {features}$"):
+        Target(runs.worker(tiny.save(tmp_path, families.make_model(name))), shared_layer=1)
 
 
 def test_the_optimizer_solves_a_problem_whose_inputs_share_one_large_direction():

@@ -12,7 +12,8 @@ from hwspec.workers.cpu import CPUWorker
 from hwspec.workers.cuda import CUDAWorker
 from hwspec.workers.neuron import NeuronWorker
 from tests import families, tiny
-from tests.models.logits import logits_of, logits_on_ranks, transformers_logits
+from tests.heads import make_head
+from tests.models.logits import logits_of, logits_on_ranks, transformers_logits, window_of
 from tests.ranks import ThreadExecutor
 from tests.scripted import greedy, tokens
 
@@ -109,6 +110,18 @@ def test_with_narrow_weights_logits_stay_near_and_a_tree_changes_no_bit(case, ma
         plain.generate(prompt, params)[0].outputs for prompt in PROMPTS
     ]
     assert llm.stats().num_accepted_tokens > 0
+
+
+def test_an_eagle_head_gets_transformers_hidden_states_and_changes_no_token(case, make_llm, tmp_path):
+    target, head = worker(case.target), worker(make_head(tmp_path, tiny.make_model(), state_layers=(0, 1, 1)).folder)
+    llm = make_llm(SpecDecodeWorker.create(target, head, num_speculative_tokens=2))
+    assert tokens(llm.generate(PROMPTS[0], PARAMS[0])) == [transformers_greedy(case, PROMPTS[0], 20)]
+    assert llm.stats().num_draft_tokens > 0
+
+    with torch.no_grad():
+        states = case.model(input_ids=torch.tensor([TEXT]), output_hidden_states=True).hidden_states
+    expected = torch.cat([states[layer][0] for layer in (-1, 0, 1, 1)], dim=1)
+    torch.testing.assert_close(target.forward(window_of(target, TEXT)), expected, atol=2e-4, rtol=1e-4)
 
 
 def test_given_embeddings_are_scaled_as_transformers_scales_them(case, make_llm):

@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
+from torch.nn.functional import gelu
 from torch.testing import assert_close
 
 from hwspec.ops.base import Heads, Norm, Ops
@@ -259,6 +260,21 @@ def test_norms_and_activation_match_torch(instruction_set, width):
 
 
 @every_set
+@pytest.mark.parametrize("width", [1, 6, 24, 577, 4100])
+def test_the_ops_of_model_features_match_float64(instruction_set, width):
+    ops, sizes = make_ops(instruction_set), torch.tensor([0, 1e-6, 0.01, 1, 3, 100, 1e10])[:, None]
+    x, other = torch.randn(7, width) * sizes, torch.randn(7, width)
+    x[2, 0] = math.nan
+    for found, expected in [
+        (ops.gelu_activation(torch.cat((x, other), dim=1)), gelu(x.double(), approximate="tanh") * other),
+        (ops.softcap(x.clone(), 2.5), (x.double() / 2.5).tanh() * 2.5),
+        (ops.multiply(x.clone(), 0.3), x.double() * 0.3),
+        (ops.add(x.clone(), other.clone()), x.double() + other),
+    ]:
+        assert_close(found, expected.float(), rtol=2e-6, atol=1e-6, equal_nan=True)
+
+
+@every_set
 @every_dtype
 @pytest.mark.parametrize(
     ("num_heads", "num_kv_heads", "head_dim", "block_size", "sliding_window", "head_norms"),
@@ -271,12 +287,13 @@ def test_norms_and_activation_match_torch(instruction_set, width):
         (2, 1, 128, 20, 70, False),
     ],
 )
+@pytest.mark.parametrize("scores", [{}, {"scale": 0.3, "softcap": 1.5}], ids=["plain", "capped"])
 def test_attention_matches_torch(
-    instruction_set, dtype, num_heads, num_kv_heads, head_dim, block_size, sliding_window, head_norms
+    instruction_set, dtype, num_heads, num_kv_heads, head_dim, block_size, sliding_window, head_norms, scores
 ):
     ops = make_ops(instruction_set, dtype)
     norms = [Norm(torch.randn(head_dim), 1e-5) for _ in range(2 * head_norms)]
-    heads = Heads(num_heads, num_kv_heads, head_dim, sliding_window, *norms)
+    heads = Heads(num_heads, num_kv_heads, head_dim, sliding_window, *norms, **scores)
     tables = torch.randperm(3 * math.ceil(130 / block_size)).view(3, -1)
     cache = ops.new_cache(tables.numel(), block_size, heads).fill_(math.nan)
     expected_cache = REFERENCE.new_cache(tables.numel(), block_size, heads).fill_(math.nan)

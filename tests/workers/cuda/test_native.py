@@ -14,7 +14,7 @@ from hwspec.spec_decode.acceptance import ACCEPTANCES
 from hwspec.workers import Group, Step
 from hwspec.workers.cuda import CUDAWorker
 from hwspec.workers.messages import Admit, Work
-from tests import tiny
+from tests import families, tiny
 from tests.heads import make_head
 from tests.workers.cuda.fake_gpu import Bus, WatchedExecutor, mock_cuda, use_meta_runtime
 from tests.workers.head_runs import CASES, with_embeds
@@ -76,6 +76,16 @@ def test_nor_does_it_with_a_head_and_prompt_embeddings(monkeypatch, tmp_path, ta
     assert executor.bus.blocking == []
     assert executor.waits == 0
     assert any(work.max_draft for step in executor.steps for work in step.work)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "olmo3"])
+def test_nor_does_it_with_the_ops_of_model_features(monkeypatch, tmp_path, name):
+    cuda, model = use_meta_runtime(monkeypatch), tiny.save(tmp_path, families.make_model(name), None)
+    executor = WatchedExecutor(CUDAWorker(WorkerConfig(model, skip_tokenizer_init=True, **LIMITS)), cuda)
+    with LLM.from_executor(executor, num_gpu_blocks_override=5) as llm:
+        llm.generate(tiny.prompt(6), EVERYTHING)
+    assert (executor.bus.blocking, executor.waits) == ([], 0)
+    assert cuda.CUDAGraph.return_value.replay.called
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,117 @@
+"""A backend gets a model feature only where its own methods claim it."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
+from hwspec.models.layers import Rope
+from hwspec.ops.features import FEATURES
+from hwspec.testing.checks import CHECKS
+from hwspec.workers import Capabilities, ModelSpec, ModelWorker, Ops
+from hwspec.workers.cpu import CPUWorker
+from tests import families, tiny
+from tests.models.logits import logits_of, transformers_logits
+from tests.released.guide_backends import ForeignWorker
+from tests.scripted import Spy
+
+TEXT = tiny.prompt(40)["prompt_token_ids"]
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """(the config of a model that needs scale, gelu, softcap and output_norms; its logits)."""
+    model = families.make_model("gemma2")
+    return WorkerConfig(tiny.save(tmp_path_factory.mktemp("gemma"), model, None)), transformers_logits(model, TEXT)
+
+
+def on_ops(ops_class):
+    class Backend(ModelWorker):
+        capabilities = Capabilities(batch_invariant=True)
+
+        def make_ops(self):
+            return ops_class(self.device, self.dtype)
+
+    return Backend
+
+
+class Counting(Ops):
+    calls = 0
+
+    def attention(self, q, heads, cache, window):
+        self.calls += 1
+        return super().attention(q, heads, cache, window)
+
+
+class Claiming(Counting):
+    model_features = ("scale", "softcap")
+
+
+class OverridingAgain(Claiming):
+    def attention(self, q, heads, cache, window):
+        return super().attention(q, replace(heads, scale=None, softcap=None), cache, window)
+
+
+def test_an_op_that_claims_its_features_is_used(gemma, caplog):
+    worker = on_ops(Claiming)(gemma[0])
+    torch.testing.assert_close(logits_of(worker, TEXT), gemma[1], atol=2e-4, rtol=0)
+    assert (worker.ops.calls, worker.describe().capabilities.batch_invariant, caplog.messages) == (2, True, [])
+
+
+@pytest.mark.parametrize("ops_class", [Counting, OverridingAgain])
+def test_the_default_op_stands_in_for_one_that_does_not_with_one_notice(gemma, caplog, ops_class):
+    worker = on_ops(ops_class)(gemma[0])
+    torch.testing.assert_close(logits_of(worker, TEXT), gemma[1], atol=2e-4, rtol=0)
+    assert (worker.ops.calls, worker.describe().capabilities.batch_invariant) == (0, False)
+    assert ["needs 'scale', 'softcap', which the ops of Backend do not" in each for each in caplog.messages] == [True]
+
+
+def test_a_model_without_features_keeps_the_backends_ops(target, caplog):
+    worker = on_ops(Counting)(WorkerConfig(target))
+    logits_of(worker, TEXT)
+    assert (worker.ops.calls, worker.describe().capabilities.batch_invariant, caplog.messages) == (2, True, [])
+
+
+def test_overriding_a_built_in_backends_forward_drops_its_claims_until_they_are_made_again(gemma):
+    class Claims(Spy):
+        model_features = CPUWorker.model_features
+
+    with pytest.raises(InvalidInputError, match=r"^Spy cannot .* 'scale', 'gelu', 'softcap', 'output_norms': it over"):
+        Spy(gemma[0]).init_device()
+    torch.testing.assert_close(logits_of(Claims(gemma[0]), TEXT), gemma[1], atol=2e-4, rtol=0)
+
+
+def test_overriding_logits_drops_only_the_claims_that_reach_them(gemma):
+    class OwnLogits(CPUWorker):
+        def logits(self, hidden):
+            return self.ops.linear(hidden, self.decoder.head)
+
+    with pytest.raises(InvalidInputError, match="needs the features 'scale', 'softcap':"):
+        OwnLogits(gemma[0]).init_device()
+
+
+def test_a_runtime_with_its_own_model_gets_the_families_that_it_lists(tmp_path):
+    class Lists(ForeignWorker):
+        model_features, model_families = ("scale", "layer_rope"), ("granite",)
+
+    model = families.make_model("granite")
+    logits = logits_of(Lists(WorkerConfig(tiny.save(tmp_path / "listed", model, None))), TEXT)
+    torch.testing.assert_close(logits, transformers_logits(model, TEXT), atol=2e-4, rtol=0)
+    with pytest.raises(InvalidInputError, match="model_families do not list 'smollm3'"):
+        Lists(WorkerConfig(tiny.save(tmp_path / "other", families.make_model("smollm3"), None))).init_device()
+
+
+def test_a_draft_is_held_to_its_backends_claims_too(make_llm, target, gemma):
+    pair = CPUWorker(WorkerConfig(target)), Spy(replace(gemma[0], skip_tokenizer_init=True))
+    with pytest.raises(InvalidInputError, match=r"^Spy cannot run"):
+        make_llm(SpecDecodeWorker.create(*pair))
+
+
+def test_each_newer_field_of_a_spec_asks_for_a_feature_that_has_a_check(target):
+    spec = ModelWorker(WorkerConfig(target)).spec
+    unusual = {"ropes": (Rope(()),) * 2, "activation": "gelu", "input_norms": False}
+    newer = [field.name for field in fields(ModelSpec) if field.kw_only and field.name not in ("model_type", "layout")]
+    assert spec.features == ()
+    assert [name for name in newer if not replace(spec, **{name: unusual.get(name, 2.0)}).features] == []
+    assert set(FEATURES) <= set(CHECKS)
