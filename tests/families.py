@@ -8,6 +8,7 @@ from tests import tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA = {
+    "head_dim": 24,
     "query_pre_attn_scalar": 5,
     "final_logit_softcapping": 3.0,
     "attention_bias": True,
@@ -22,7 +23,7 @@ GEMMA3 = GEMMA | {
     }
 }
 OLMO = {"attention_bias": True, "rms_norm_eps": 0.05}
-GLM = {"partial_rotary_factor": 0.75, "attention_bias": False, "rms_norm_eps": 0.05}
+GLM = {"head_dim": 24, "partial_rotary_factor": 0.75, "attention_bias": False, "rms_norm_eps": 0.05}
 LONGROPE = {
     "rope_type": "longrope",
     "rope_theta": 500.0,
@@ -32,7 +33,7 @@ LONGROPE = {
 }
 # name: (model_type, the special fields)
 MODELS = {
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "rope_theta": 300.0}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "rope_theta": 300.0, "tie_word_embeddings": True}),
     "gemma3_text": ("gemma3_text", GEMMA3),
     "gemma3": ("gemma3", {key: value for key, value in GEMMA3.items() if key != "final_logit_softcapping"}),
     "phi3": ("phi3", {"sliding_window": 9, "rope_theta": 300.0, "rms_norm_eps": 0.05}),
@@ -72,18 +73,21 @@ MODELS = {
             "rope_theta": 300.0,
         },
     ),
-    "glm": ("glm", {"partial_rotary_factor": 0.25, "rope_theta": 300.0}),
+    "glm": ("glm", {"head_dim": 24, "partial_rotary_factor": 0.25, "rope_theta": 300.0}),
     "glm4": ("glm4", GLM | {"rope_theta": 300.0}),
 }
 MODELS |= {name: (name, {}) for name in all_families() if name not in (*MODELS, *BASIC_FAMILIES)}
+
+
+def special_fields(name):
+    """Those that `MODELS` gives, but for the ones that decide the tensors' shapes."""
+    return [field for field in MODELS[name][1] if field not in (*tiny.SIZES, "head_dim")]
 
 
 def make_model(name, seed=0, without=None, **overrides):
     """`without` names a special field to leave at its default."""
     model_type, fields = MODELS[name]
     fields = {key: value for key, value in fields.items() if key != without}
-    if model_type.startswith(("gemma", "glm")):
-        fields |= {"head_dim": 24, "tie_word_embeddings": name == "gemma2"}
     if model_type == "gemma3":
         return tiny.make_model_with_vision(seed, **fields | overrides)
-    return tiny.make_model(model_type, seed, pad_token_id=0, **fields | overrides)
+    return tiny.make_model(model_type, seed, **{"pad_token_id": 0} | fields | overrides)

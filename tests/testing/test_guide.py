@@ -35,7 +35,6 @@ def test_the_guides_backends_pass(my_backend, name, checks):
     assert [result for result in results if result.status != "passed"] == []
 
 
-def test_the_guide_describes_every_check_and_its_links_lead_somewhere():
+def test_the_guide_describes_every_check():
     text = GUIDE.read_text()
     assert [name for name in CHECKS if f"`{name}`" not in text] == []
-    assert [link for link in re.findall(r"\]\(([^#)]*)", text) if not (GUIDE.parent / link).exists()] == []

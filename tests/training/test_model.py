@@ -69,7 +69,7 @@ def test_recorded_states_are_those_of_transformers_across_chunks_and_preemption(
         ("granite", families.MODELS["granite"][1], 1),
         ("gemma3_text", families.GEMMA3 | {"layer_types": [families.SLIDING, families.FULL, families.FULL]}, None),
         ("olmo2", {"pad_token_id": 0}, None),
-        ("glm4", families.GLM | {"pad_token_id": 0, "head_dim": 24}, None),
+        ("glm4", families.GLM | {"pad_token_id": 0}, None),
     ],
 )
 def test_training_gives_the_logits_of_the_exported_head_in_the_engine(

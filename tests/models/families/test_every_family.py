@@ -67,7 +67,7 @@ def transformers_greedy(case, prompt, count):
 def test_each_special_field_changes_the_logits(case):
     """Otherwise a family could ignore the field, and still pass the tests below."""
     expected = transformers_logits(case.model, TEXT)
-    for field in families.MODELS[case.name][1]:
+    for field in families.special_fields(case.name):
         other = families.make_model(case.name, without=field)
         other.load_state_dict(case.model.state_dict(), strict=False)
         assert (transformers_logits(other, TEXT) - expected).abs().max() > 0.01, field

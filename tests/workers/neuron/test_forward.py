@@ -80,7 +80,7 @@ def test_nan_in_one_sequence_spares_its_neighbour(worker, llama):
 
 
 def test_a_context_past_max_model_len_is_refused(worker):
-    with pytest.raises(ValueError, match="41 exceeds the largest Neuron bucket, 40"):
+    with pytest.raises(ValueError, match="41 exceeds the largest bucket, 40"):
         worker.forward(window(worker, [(0, text(41), 1)]))
 
 

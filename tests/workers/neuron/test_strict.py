@@ -38,5 +38,5 @@ def test_what_neuron_is_not_known_to_compile_is_rejected(function, inputs, fault
 def test_only_warmed_shapes_and_dtypes_run(unwarmed):
     program = warmed(lambda values, rows: values.index_select(0, rows), torch.zeros(2, dtype=torch.int32))
     assert program(torch.tensor([2, 0], dtype=torch.int32)).tolist() == [2.0, 3.0]
-    with pytest.raises(RuntimeError, match="no Neuron graph was compiled"):
+    with pytest.raises(RuntimeError, match="no graph was compiled"):
         program(unwarmed)
