@@ -16,7 +16,8 @@ MAIN_PRIOR, FREE_PRIOR = 0.7, 0.8
 PRIOR_TOKENS = 6
 # At each new draft, earlier ones keep this share of their weight. One request's text changes faster than all traffic.
 ENGINE_DECAY, SEQUENCE_DECAY = 0.99, 0.92
-# The same at each step that does not use the source. Otherwise a few rejections would switch it off for good.
+# The same as steps pass: for the main source at each plain step of a sequence, and for a free source at every step.
+# Otherwise a few rejections would switch a source off for good.
 MAIN_IDLE_DECAY, FREE_IDLE_DECAY = 0.97, 0.99
 
 

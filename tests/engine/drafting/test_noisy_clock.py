@@ -215,8 +215,8 @@ ROWS = [
 
 # Constants that bought no measurable speed in any scenario that was tried.
 NOT_SHOWN = {
-    "curve.CLASSES_PER_DOUBLING": "Both 1 and 1000 are as fast, in batches of 4 to 64. It does bound the curve's size.",
-    "curve.LARGE_DISCOUNT_SHARE": "The whole discount is within 1%, in batches of 4 to 64.",
+    "curve.CLASSES_PER_DOUBLING": "Neither 1 nor 1000 is clearly slower, in batches of 4 to 64.",
+    "curve.LARGE_DISCOUNT_SHARE": "The whole discount loses under 1%, in batches of 4 to 64.",
     "planner.MARGIN": "It gains under 1% where a draft just fails to pay, and loses more where one just pays.",
 }
 # Constants that state a fact, and so have no other value to try.
