@@ -96,12 +96,12 @@ def hwspec_logits(target_folder: Path, head_folder: Path, token_ids: torch.Tenso
     from hwspec.models.drafters.eagle.layouts import read_head_spec
     from hwspec.workers import Window
     from hwspec.workers.cpu import CPUWorker
-    from hwspec.workers.role import Role
+    from hwspec.workers.role import Role, assign_role
 
     target, head = (CPUWorker(WorkerConfig(str(folder))) for folder in (target_folder, head_folder))
     spec = read_head_spec(head.source, None, target.spec, target.source)
-    head.assign_role(Role(is_draft=True, head=spec))
-    target.assign_role(Role(state_layers=spec.state_layers))
+    assign_role(head, Role(is_draft=True, head=spec))
+    assign_role(target, Role(state_layers=spec.state_layers))
     blocks = torch.arange(target.max_model_len // target.block_size)
     for worker in (target, head):
         worker.init_device()

@@ -17,6 +17,7 @@ from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.proposers.public import HostProposer
 from hwspec.spec_decode.worker import SpecDecodeWorker
 from hwspec.workers.base import BaseWorker
+from hwspec.workers.claims import check_worker
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.registry import choose_backend, load_backend
 
@@ -59,7 +60,7 @@ def _on_ray(config: WorkerConfig, device: str, speculative: object, options: Exe
         # Check the configs first, so that a mistake in them is reported before time is spent on placing Ray actors.
         Shard(target.spec, 0, options.tensor_parallel_size)
         _ = target.max_model_len
-        target.check_model()
+        check_worker(target)
         if isinstance(worker, SpecDecodeWorker):
             worker.proposing_ranks(options.tensor_parallel_size)
         return RayExecutor(

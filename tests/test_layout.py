@@ -10,6 +10,7 @@ import hwspec
 from hwspec import Delta, SpecDecodeWorker, Stats, WorkerConfig
 from hwspec.workers import HeadSpec
 from hwspec.workers.cpu import CPUWorker
+from hwspec.workers.role import role_of
 from tests import tiny
 from tests.heads import make_head
 from tests.scripted import greedy
@@ -47,19 +48,19 @@ def test_the_types_that_users_get_are_exported(plain):
 def test_a_worker_has_its_whole_role_before_it_loads_and_keeps_it(make_llm, target, tmp_path):
     class Noting(CPUWorker):
         def init_device(self, group=None):
-            self.first_role = self.role
+            self.first_role = role_of(self)
             super().init_device(group)
 
     pair = [Noting(WorkerConfig(model)) for model in (target, make_head(tmp_path, tiny.make_model()).folder)]
     make_llm(SpecDecodeWorker.create(*pair, num_speculative_tokens=3, topk=2)).generate("a", greedy())
-    assert [worker.role is worker.first_role for worker in pair] == [True, True]
+    assert [role_of(worker) is worker.first_role for worker in pair] == [True, True]
     assert [(worker.is_draft, worker.tree_columns, len(worker.state_layers)) for worker in pair] == [
         (False, 6, 3),
         (True, 6, 0),
     ]
     assert isinstance(pair[1].spec, HeadSpec)
     with pytest.raises(FrozenInstanceError):
-        pair[0].role.is_draft = True
+        role_of(pair[0]).is_draft = True
 
 
 def test_the_released_attributes_can_still_be_set(target):
@@ -67,3 +68,12 @@ def test_the_released_attributes_can_still_be_set(target):
     worker.state_layers, worker.tree_columns, worker.is_draft = (1,), 4, True
     assert (worker.state_layers, worker.tree_columns, worker.is_draft) == ((1,), 4, True)
     assert (other.state_layers, other.tree_columns, other.is_draft) == ((), 0, False)
+
+
+def test_a_backend_may_declare_those_attributes_again_and_use_role_for_its_own(make_llm, target, draft):
+    class Own(CPUWorker):
+        role, is_draft, tree_columns = "decode", False, 0
+
+    pair = [Own(WorkerConfig(model)) for model in (target, draft)]
+    make_llm(SpecDecodeWorker.create(*pair, num_speculative_tokens=3, topk=2))
+    assert (pair[1].role, pair[1].is_draft, pair[1].tree_columns) == ("decode", True, 6)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,8 @@ WARM_UP_TOKENS = 16
 BANDWIDTH_READINGS = 8  # besides the first; a shared machine's bandwidth can change by half within a run
 
 TokenPrompts = Sequence[Sequence[int]]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -80,6 +83,11 @@ def run_benchmark(
     batches = [prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size)]
     params = replace(params, seed=params.seed or 0)  # both modes must draw the same noise to write the same text
     modes = _modes(llm, plain_llm or llm, params, compare_lengths, compare_overlap)
+    warm_up = batches[0]
+    if info.proposer_traits.listens:  # A proposer that learns would otherwise know the first answers in advance.
+        warm_up = [prompt[::-1] for prompt in warm_up]
+        if rounds > 1 or len(modes) > 2:
+            logger.warning("The proposer gets each prompt more than once. If it learns, the speed-up is too high.")
 
     bandwidths = []
     total = rounds * len(batches)
@@ -87,7 +95,7 @@ def run_benchmark(
         bandwidths.append(machine.read_bandwidth(info))
         warm_up_tokens = min(params.max_tokens or WARM_UP_TOKENS, WARM_UP_TOKENS)
         for mode in modes[: 1 + bool(info.speculation)]:
-            _Mode("warm-up", mode.llm, replace(mode.params, max_tokens=warm_up_tokens, min_tokens=0)).run(batches[0])
+            _Mode("warm-up", mode.llm, replace(mode.params, max_tokens=warm_up_tokens, min_tokens=0)).run(warm_up)
         for done in range(total):
             round_index, index = divmod(done, len(batches))
             first = (round_index + index) % len(modes)

@@ -4,7 +4,7 @@ HELP = {
     "speculative_config": 'How to speculate, as in vLLM: {"model": NAME} or {"method": "ngram"}, with any other keys.',
     "speculative_model": "The draft model or EAGLE head: a Hub name or a folder.",
     "speculative_method": "ngram drafts from the text so far. draft_model, eagle and eagle3 are inferred.",
-    "speculative_proposer": "A proposer of your own, as package.module:Class. It may be in the current folder.",
+    "speculative_proposer": "Your proposer, as package.module:Class. It may be in this folder. Repeat to stack.",
     "num_speculative_tokens": "How deep to draft in a step, or auto (the default) for whatever is fastest.",
     "n": "Answers for each prompt.",
     "temperature": "0 is greedy.",

@@ -42,7 +42,7 @@ class _Speculation:
     speculative_config: Mapping[str, Any] | None = None
     speculative_model: str | None = None
     speculative_method: str | None = None
-    speculative_proposer: str | None = None
+    speculative_proposer: Sequence[str] | None = None
 
 
 # Each: the heading in --help, the dataclass, and the fields of it that become flags (None for all).

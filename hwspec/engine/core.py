@@ -111,6 +111,15 @@ class Engine:
         elif not scheduled or len(self._in_flight) == self._most_in_flight:
             self._collect()
 
+    def wind_down(self) -> None:
+        """The last call before the executor shuts down. A proposer hears that the running sequences are aborted."""
+        for choice in self._choices.values():
+            self._events.finished(choice.sequence, "abort")
+        while self._events and self._in_flight:
+            self._in_flight.popleft()
+            self.executor.collect()
+        self._deliver_events()
+
     def check_health(self) -> None:
         self.executor.check_health()
 
@@ -169,12 +178,17 @@ class Engine:
         waited = time.perf_counter() - flight.started if self._most_in_flight == 1 else None
         self._busy_seconds += result.seconds
         self._scheduler.policy.observe(flight.sequences, flight.step.work, result, waited)
+        ended = []
         for sequence, outcome in zip(flight.sequences, result.results, strict=True):
             assert outcome.sequence_id == sequence.id
             if choice := self._choices.get(sequence.id):
                 self._update(choice, outcome)
+                if not choice.request.num_unfinished:
+                    ended.append(choice.request)
             else:
                 self._scheduler.drop(sequence)
+        if ended:
+            self._answer(ended)
 
     def _update(self, choice: Choice, result: WorkResult) -> None:
         request, sequence = choice.request, choice.sequence
@@ -194,8 +208,14 @@ class Engine:
             request.num_unfinished -= 1
         if request.streams:
             request.notify(delta)
-        if not request.num_unfinished:
-            self._deliver_events()  # so that a caller who gets the output finds its proposer up to date
+
+    def _answer(self, ended: list[Request]) -> None:
+        """Hand over outputs. If nothing else runs, a proposer hears first, so that the caller finds it up to date."""
+        if self._events and not self._choices:
+            while self._in_flight:  # These steps have only sequences that have ended.
+                self._collect()
+            self._deliver_events()
+        for request in ended:
             self.requests.remove(request)
             request.notify(request.output())
 

@@ -110,6 +110,7 @@ class EngineLoop:
         try:
             while self._run_commands(unanswered):
                 self._engine.step()
+            self._engine.wind_down()
         except EngineDeadError as error:
             death = error
         except BaseException as error:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hwspec.models import roles
-from hwspec.models.loader import Layer, Loader, ReadTensor
+from hwspec.models.loader import Layer, ReadTensor, TensorLoader
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.shard import Shard
 from hwspec.ops.base import Norm, Ops
@@ -19,6 +19,8 @@ from hwspec.ops.window import Window
 
 class Decoder:
     """A causal language model. All arithmetic goes through `ops`, so a backend can record or compile a pass."""
+
+    layers: list[Layer]
 
     def __init__(
         self,
@@ -35,12 +37,17 @@ class Decoder:
         self._token_ids = shard.token_ids
         # Models are trained with the rounded factor: in bfloat16 the root of 3584 is 59.75, and not 59.87.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=ops.dtype, device="cpu").item()
-        self._load(Loader(shard.spec, ops, read), max_positions)
+        self._load(TensorLoader(shard.spec, ops, read), max_positions)
 
     @property
     def rotary(self) -> Tensor:
         """The rotary table of all layers, in a model without the `layer_rope` feature."""
         return self.layers[0].rotary
+
+    @rotary.setter
+    def rotary(self, table: Tensor) -> None:
+        old = self.rotary
+        self.layers = [replace(layer, rotary=table) if layer.rotary is old else layer for layer in self.layers]
 
     def new_caches(self, num_blocks: int, block_size: int) -> list[Tensor]:
         """An uninitialized KV cache for each layer."""
@@ -70,7 +77,7 @@ class Decoder:
         """[N, hidden_size] to [N, vocab_size]."""
         return self._project(hidden, self.spec.vocab_size)
 
-    def _load(self, load: Loader, max_positions: int) -> None:
+    def _load(self, load: TensorLoader, max_positions: int) -> None:
         vocabulary = replace(load, ops=self.ops.for_vocabulary())
         self.embedding = vocabulary.matrix(roles.EMBEDDING)
         self.head = self.embedding if self.spec.tied_embeddings else vocabulary.matrix(roles.LM_HEAD)

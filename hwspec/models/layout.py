@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from hwspec.models import roles
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
@@ -20,3 +22,8 @@ class Layout:
     # For a language model that is stored inside a larger one: {how names begin: what that stands for}. The first
     # match counts.
     prefixes: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for role in (*self.renamed, *(part for parts in self.fused.values() for part in parts)):
+            if role not in (*roles.MATRICES, *roles.NORMS):
+                raise ValueError(f"a Layout names the role {role!r}; use the constants of {roles.__name__}")

@@ -38,7 +38,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Loader:
+class TensorLoader:
     """Reads one matrix at a time, to keep memory low."""
 
     spec: ModelSpec  # this rank's

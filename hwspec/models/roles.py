@@ -23,6 +23,7 @@ MLP_NORM = "post_attention_layernorm"
 GATE, UP, DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 MLP_OUTPUT_NORM = "mlp_output_norm"
 
+MATRICES = (EMBEDDING, LM_HEAD, Q, K, V, OUT, GATE, UP, DOWN)
 NORMS = (FINAL_NORM, ATTENTION_NORM, Q_NORM, K_NORM, ATTENTION_OUTPUT_NORM, MLP_NORM, MLP_OUTPUT_NORM)
 VOCABULARY = (EMBEDDING, LM_HEAD)
 BY_KV_HEAD = (K, V, K_NORM)  # under tensor parallelism, ranks that share a KV head hold the same part of these

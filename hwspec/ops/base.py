@@ -203,7 +203,7 @@ class Ops:
             lens = window.context_lens[sequences, None]
             kv = cache[window.block_tables[sequences, blocks], offsets]
             kv.masked_fill_((entries >= lens)[:, :, None, None, None], 0)  # a weight of zero does not cancel NaN
-            k, v = kv.permute(2, 0, 3, 1, 4)
+            k, v = kv.to(q.dtype).permute(2, 0, 3, 1, 4)  # A backend may keep its cache in another dtype.
             tree_mask = None if window.tree_mask is None else window.tree_mask[tokens].unflatten(0, (-1, width))
             visible = _visible(entries, lens, width, tree_mask, heads.sliding_window)
             queries = q[tokens].reshape(-1, width, heads.num_heads, heads.head_dim).transpose(1, 2)

@@ -11,6 +11,7 @@ PRIVATE_FORMS: dict[str, tuple[tuple[str, ...], ...]] = {
     "gate and up projections": (("joined_matrix", "activation"),),
     "queries and keys": (("joined_matrix", "rotate_and_cache"), ("joined_matrix", "split_and_rotate")),
     "norm weights": (("vector", "norm"),),
+    "normed activations": (("norm", "linear"),),  # `norm` may leave its work to the `linear` after it
 }
 
 
@@ -32,7 +33,7 @@ FEATURES = {
     "longrope": _ROTATION,
     "layer_rope": _ROTATION,
     "full_width_norm": Feature(("full_width_norm",), ("activations", "queries and keys", "norm weights")),
-    "output_norms": Feature(()),  # one more call of `norm`
+    "output_norms": Feature((), ("normed activations",)),  # one more call of `norm`, whose result is added
     "no_input_norms": Feature(("add",), ("activations",)),
 }
 

@@ -18,7 +18,7 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import SpeculationInfo, WorkerInfo
 from hwspec.workers.messages import Step, StepResult
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.role import Role
+from hwspec.workers.role import Role, assign_role
 from hwspec.workers.step.runner import StepRunner
 
 
@@ -187,11 +187,11 @@ class SpecDecodeWorker(BaseWorker):
         self._alignment = align_head(draft, target, config)
         head = self._alignment.spec if self._alignment else None
         depth = config.length if isinstance(config.length, int) else MAX_MODEL_DEPTH
-        tree_columns = config.topk * depth if config.topk > 1 else 0
+        tree_columns = config.topk * depth if config.topk > 1 else target.tree_columns
         state_layers = head.state_layers if head else target.state_layers
-        target.assign_role(Role(state_layers=state_layers, tree_columns=tree_columns))
+        assign_role(target, Role(state_layers=state_layers, tree_columns=tree_columns))
         if draft:
-            draft.assign_role(Role(is_draft=True, tree_columns=tree_columns, head=head))
+            assign_role(draft, Role(is_draft=True, tree_columns=tree_columns, head=head))
         self._is_paired = True
 
     def _shares_memory(self) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor
 from hwspec.ops.group import Group
 from hwspec.testing.probe import Probe
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.role import Role
 
 
 class Borrowed(ModelWorker):
@@ -27,9 +26,6 @@ class Borrowed(ModelWorker):
     @property
     def memory_pool(self) -> None:
         return None  # the cache is already allocated, so no memory is left to split with a draft
-
-    def assign_role(self, role: Role) -> None:
-        pass
 
     def init_device(self, group: Group | None = None) -> None:
         pass

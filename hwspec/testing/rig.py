@@ -19,7 +19,7 @@ from hwspec.testing.heads import HostWorker, make_head, state_layers
 from hwspec.testing.probe import Probe
 from hwspec.testing.reference import Reference
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.role import Role
+from hwspec.workers.role import Role, assign_role
 
 # Small, so that a backend that compiles each shape has few of them, yet several blocks and chunks long.
 _LIMITS = {"max_model_len": 96, "max_num_seqs": 4, "max_num_batched_tokens": 32}
@@ -156,7 +156,7 @@ class Rig:
             config = replace(config, dtype="float32", quantization=None, swap_space=0, device_options={})
         worker = HostWorker(config) if on_host else self.backend(config)
         # The shared target has no `tree_columns` and these workers do, so that the checks cover both settings.
-        worker.assign_role(replace(role, tree_columns=_TREE_COLUMNS * worker.capabilities.trees))
+        assign_role(worker, replace(role, tree_columns=_TREE_COLUMNS * worker.capabilities.trees))
         return worker
 
     def _start(

@@ -23,9 +23,10 @@ from hwspec.training.corpus import Text
 from hwspec.training.options import TrainingConfig
 from hwspec.training.sources import PromptSource
 from hwspec.workers.base import BaseWorker
+from hwspec.workers.claims import check_worker
 from hwspec.workers.messages import Step
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.role import Role
+from hwspec.workers.role import Role, assign_role
 
 MIN_TRIES = 100  # the fewest failed prompts after which an endless source is given up
 _NOT_NUMBERS = "the target's logits or states were not numbers; check the checkpoint, or try --dtype float32"
@@ -43,11 +44,11 @@ class Recording(ModelWorker):
     @staticmethod
     def of(worker: ModelWorker, state_layers: tuple[int, ...]) -> Recording:
         """A new worker like this one."""
-        worker.check_model()
+        check_worker(worker)
         # This class's `forward` only copies, so it can run whatever model the backend can.
         claims = {"model_features": worker.spec.features, "model_families": (worker.spec.model_type,)}
         recording = type(type(worker).__name__, (Recording, type(worker)), claims)(worker.config)
-        recording.assign_role(Role(state_layers=state_layers))
+        assign_role(recording, Role(state_layers=state_layers))
         recording.buffers, recording._sequence_ids, recording._rows = {}, {}, []
         return recording
 

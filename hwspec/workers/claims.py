@@ -2,14 +2,20 @@
 
 A class claims features in `model_features`. The claim speaks for that class's methods and those that it inherits. A
 subclass that overrides one of them may never have heard of the feature, so the claim does not carry over to it.
+
+For example, `Ops` claims "softcap", which depends on `attention`. `MyOps(Ops)` overrides `attention`, so it has lost
+that claim, and gets it back by listing "softcap" itself. Until then the default `attention` stands in for such a model.
+If `MyOps` overrides `rotate_and_cache` too, its cache may have a layout that the default cannot read, so the model is
+refused.
 """
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Iterator, Sequence
 from types import MethodType
+from typing import Any, Protocol, cast
 
+from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.families.registry import BASIC_FAMILIES
 from hwspec.models.spec import ModelSpec
@@ -24,9 +30,32 @@ _OWN_MODEL = (("load_model", "forward"), ("open_weights",))
 Groups = Sequence[Sequence[str]]
 
 
-def check_worker(worker: object, spec: ModelSpec, model: str) -> None:
-    """Raise unless the worker's own methods claim the model's features and its family."""
-    backend = type(worker).__name__
+class _Worker(Protocol):
+    config: WorkerConfig
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+
+class _WithDefaults:
+    """What the decoder gets in place of a backend's ops: the default method for all that some features depend on.
+
+    The backend's object is left as it is. Its methods still call each other, even one that it happened to name `add`.
+    """
+
+    def __init__(self, ops: Ops, features: Collection[str]) -> None:
+        self.backend_ops, self.covered_features = ops, features
+        for name in features:
+            for method in FEATURES[name].methods:
+                setattr(self, method, MethodType(getattr(Ops, method), self))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "backend_ops"), name)
+
+
+def check_worker(worker: _Worker) -> None:
+    """Raise unless the worker's own methods claim its model's features and family. This needs no device."""
+    backend, spec, model = type(worker).__name__, worker.spec, worker.config.model
     if missing := [name for name in spec.features if not _claims(worker, "model_features", name, _pass_methods(name))]:
         raise InvalidInputError(
             f"{backend} cannot run {model!r}, which needs {_named(missing)}: it overrides the model's pass (forward, "
@@ -54,18 +83,23 @@ def unclaimed_features(ops: Ops, spec: ModelSpec, backend: str, model: str) -> l
 
 
 def with_default_ops(ops: Ops, features: Collection[str]) -> Ops:
-    """`ops`, or a copy of it in which the methods that these features depend on are the default ones."""
-    replaced = [method for name in features for method in FEATURES[name].methods if _overrides(ops, method, Ops)]
-    if not replaced:
-        return ops
-    mixed = copy.copy(ops)
-    for method in replaced:
-        setattr(mixed, method, MethodType(getattr(Ops, method), mixed))
-    return mixed
+    """`ops`, but with the default method for all that these features depend on."""
+    return cast(Ops, _WithDefaults(ops, features)) if features else ops
+
+
+def check_loaded_ops(ops: Ops | _WithDefaults, spec: ModelSpec, backend: str, model: str) -> None:
+    """Raise if a decoder's ops were replaced or patched after loading, when no default can stand in any more."""
+    ops, covered = (ops.backend_ops, ops.covered_features) if isinstance(ops, _WithDefaults) else (ops, ())
+    if missing := [name for name in unclaimed_features(ops, spec, backend, model) if name not in covered]:
+        raise InvalidInputError(
+            f"{backend} cannot run {model!r}, which needs {_named(missing)}: its ops were changed after loading, to "
+            "ones whose model_features do not say that they implement this"
+        )
 
 
 def _pass_methods(feature: str) -> Groups:
-    return [("forward",), ("decoder",), *[("logits",)] * FEATURES[feature].changes_logits]
+    groups = [("forward",), ("decoder",)]
+    return [*groups, ("logits",)] if FEATURES[feature].changes_logits else groups
 
 
 def _op_methods(feature: str) -> Groups:
@@ -97,7 +131,7 @@ def _overrides_a_group(instance: object, groups: Groups, base: type) -> bool:
 
 
 def _overrides(instance: object, method: str, base: type) -> bool:
-    owner = next(cls for cls in type(instance).__mro__ if method in vars(cls))
+    owner = next((cls for cls in type(instance).__mro__ if method in vars(cls)), None)
     return method in vars(instance) or owner not in base.__mro__
 
 

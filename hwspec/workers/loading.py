@@ -45,6 +45,14 @@ class ModelLoader:
         if spec.tied_embeddings and weights.has_own_lm_head():
             spec = replace(spec, tied_embeddings=False)
         weights.check(spec)
+        if self.group.rank == 0 and (unread := weights.unread()):
+            logger.warning(
+                "%r stores %d tensors that its config gives no use for, such as %r. If the model was trained with "
+                "them, its output will be wrong.",
+                self.config.model,
+                len(unread),
+                unread[0],
+            )
         return spec, weights
 
     def build(

@@ -51,9 +51,8 @@ class Work:
     num_draft_inputs: int = 0  # known tokens for a draft model to compute, at most
     max_draft: int = 0  # the most tokens that the main source may propose; the block table has room for them
     max_free: tuple[int, ...] = ()  # the same for each free source, or empty if none is to be asked
-    min_confidence: float = (
-        0.0  # a draft model may end its chain once the whole is less likely than this to be accepted
-    )
+    # A draft model may end its chain once the whole is less likely than this to be accepted.
+    min_confidence: float = 0.0
     prompt_logprobs: bool = False
     draft_follows: bool = False  # whether a draft that follows the target writes its KV for the tokens that are kept
 
@@ -126,3 +125,5 @@ class StepResult:
     results: list[WorkResult]  # in the order of `Step.work`
     seconds: float = 0.0  # that the worker was busy with it
     draft_seconds: float = 0.0  # the proposer's part of those
+    # The part of those that each of the user's proposers took, in the order that they are asked.
+    proposer_seconds: tuple[float, ...] = ()

@@ -23,12 +23,12 @@ from hwspec.ops.window import Window
 from hwspec.options import refusal, refuse_unknown
 from hwspec.source import Source
 from hwspec.workers.base import BaseWorker
-from hwspec.workers.claims import ANY, check_worker, unclaimed_features
+from hwspec.workers.claims import ANY, check_loaded_ops, check_worker, unclaimed_features
 from hwspec.workers.host import free_host_memory
 from hwspec.workers.info import Capabilities, WorkerInfo
 from hwspec.workers.loading import ModelLoader
 from hwspec.workers.messages import Step, StepResult
-from hwspec.workers.role import Role, RoleField
+from hwspec.workers.role import RoleField
 from hwspec.workers.settings import Settings
 from hwspec.workers.sizing import Sizing
 from hwspec.workers.step.runner import StepRunner
@@ -57,8 +57,7 @@ class ModelWorker(BaseWorker):
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
-    role = Role()  # see `assign_role`
-    # The role's fields under their own names. Setting one replaces the role.
+    # The fields of the worker's `Role`, which it gets once, before `init_device`.
     state_layers: RoleField[tuple[int, ...]] = RoleField()
     tree_columns: RoleField[int] = RoleField()
     is_draft: RoleField[bool] = RoleField()
@@ -128,10 +127,6 @@ class ModelWorker(BaseWorker):
         _ = self.spec
         return [self.config]
 
-    def check_model(self) -> None:
-        """Raise if this backend's methods do not claim a feature of the model, or its family. Needs no device."""
-        check_worker(self, self.spec, self.config.model)
-
     @property
     def shard(self) -> Shard:
         """This rank's part of the model."""
@@ -167,9 +162,11 @@ class ModelWorker(BaseWorker):
         return self.__settings().max_num_seqs(self.max_num_batched_tokens)
 
     def describe(self) -> WorkerInfo:
-        self.check_model()
-        capabilities = self.capabilities
-        if unclaimed_features(self.ops, self.spec, type(self).__name__, self.config.model):
+        check_worker(self)
+        capabilities, names = self.capabilities, (type(self).__name__, self.config.model)
+        if self._decoder is not None:
+            check_loaded_ops(self._decoder.ops, self.spec, *names)
+        if unclaimed_features(self.ops, self.spec, *names):
             capabilities = replace(capabilities, batch_invariant=False)  # torch's ops will stand in
         weight_bytes, streamed_bytes = self.__sizing().weights(self.ops)
         return WorkerInfo(
@@ -192,16 +189,10 @@ class ModelWorker(BaseWorker):
 
     # Starting and stopping
 
-    def assign_role(self, role: Role) -> None:
-        """Say what this worker is for. A wrapper calls this once, before `init_device`."""
-        self.role = role
-        if role.head:
-            self.spec = role.head
-
     def init_device(self, group: Group | None = None) -> None:
         if reason := self.unavailable_reason(self.config.device_options):
             raise InvalidInputError(f"{type(self).__name__} cannot run here: {reason}")
-        self.check_model()
+        check_worker(self)
         self.group = group or Group()
         self.device = self.select_device()
         vars(self).pop("ops", None)  # an early describe() made them for no device
@@ -327,6 +318,9 @@ class ModelWorker(BaseWorker):
 
     def collect(self) -> StepResult:
         return self._step_runner().collect()
+
+    # These three are made anew for each use, since pairing changes `config` and loading can correct `spec`. Their
+    # names are mangled so that they cannot clash with a backend's own.
 
     def __settings(self) -> Settings:
         defaults = self.default_block_size, self.default_max_num_seqs, self.default_max_num_batched_tokens

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from hwspec.models.drafters.eagle.spec import HeadSpec
 
 T = TypeVar("T")
+_STORED_AS = "_hwspec_role"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +21,28 @@ class Role:
     head: HeadSpec | None = None  # the EAGLE head that the worker holds, as fitted to its target
 
 
+def role_of(worker: object) -> Role:
+    return getattr(worker, _STORED_AS, Role())
+
+
+def assign_role(worker: Any, role: Role) -> None:
+    """Tell a `ModelWorker` what it is for. This is no method, so that it takes no name from a backend's class."""
+    for name in ("is_draft", "state_layers", "tree_columns"):
+        setattr(worker, name, getattr(role, name))  # for a backend that declares the attribute again itself
+    setattr(worker, _STORED_AS, role)
+    if role.head:
+        worker.spec = role.head
+
+
 class RoleField(Generic[T]):
-    """An attribute of a worker that stands for the field of the same name in its `role`."""
+    """An attribute of a worker that stands for the field of the same name in its role."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, worker: Any, owner: Any = None) -> T:
-        return getattr((owner if worker is None else worker).role, self._name)
+        return getattr(role_of(worker), self._name)
 
     def __set__(self, worker: Any, value: T) -> None:
-        worker.role = replace(worker.role, **{self._name: value})
+        changed: dict[str, Any] = {self._name: value}
+        setattr(worker, _STORED_AS, replace(role_of(worker), **changed))

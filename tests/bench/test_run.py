@@ -13,6 +13,9 @@ from hwspec.bench.run import run_benchmark
 from hwspec.bench.workload import random_prompts
 from hwspec.llm import varied
 from hwspec.workers.cpu import kernels
+from tests import tiny
+from tests.listener import Remembering
+from tests.scripted import greedy
 
 PARAMS = SamplingParams(temperature=0.8, max_tokens=20, ignore_eos=True)
 
@@ -101,3 +104,12 @@ def test_another_llm_can_take_the_plain_runs(make_llm, draft):
     llm = make_llm(speculative_config={"method": "ngram"}, enable_prefix_caching=False)
     other = make_llm(draft, enable_prefix_caching=False)
     assert not run_benchmark(llm, random_prompts(llm, 1, 10), PARAMS, plain_llm=other).comparison.identical
+
+
+def test_a_proposer_that_learns_is_not_warmed_up_on_a_measured_prompt(make_llm, tmp_path, caplog):
+    speculation = {"proposer": Remembering, "num_speculative_tokens": 4}
+    llm = make_llm(tiny.save(tmp_path, tiny.make_model()), speculative_config=speculation, enable_prefix_caching=False)
+    run_benchmark(llm, [[3, 4, 5]], greedy(max_tokens=8))
+    assert (llm.stats().num_draft_tokens, caplog.messages) == (0, [])
+    run_benchmark(llm, [[6, 7, 8]], greedy(max_tokens=8), rounds=2)
+    assert ["If it learns, the speed-up is too high" in message for message in caplog.messages] == [True]

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -73,3 +74,9 @@ def test_a_new_field_becomes_a_flag(monkeypatch):
     monkeypatch.setattr(flags, "_SOURCES", [("New", New, None)])
     assert parse("--draft-depth", "3").llm_options == {"draft_depth": 3}
     assert parse("--draft-depth", "auto").llm_options == {"draft_depth": "auto"}
+
+
+def test_a_repeated_proposer_flag_stacks(monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    settings = parse("--speculative-proposer", "a:A", "--speculative-proposer", "b:B")
+    assert settings.llm_options == {"speculative_config": {"proposer": ["a:A", "b:B"]}}

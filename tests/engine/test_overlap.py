@@ -8,6 +8,7 @@ from hwspec import LocalExecutor, SpecDecodeWorker, WorkerConfig
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.workers.cpu import CPUWorker
+from hwspec.workers.step.slots import Slots
 from tests import tiny
 from tests.scripted import greedy, run_by_hand, tokens
 
@@ -86,3 +87,15 @@ def test_tokens_of_a_step_that_outlives_its_request_are_dropped(make_llm, plain,
     assert [token for delta in deltas for token in delta.token_ids] == text
     assert llm.stats().num_free_blocks == llm.stats().num_total_blocks
     assert executor.count == len(deltas) + 1
+
+
+def test_a_draft_model_with_slots_on_a_device_has_as_many_tokens_accepted(make_llm, target, draft, monkeypatch):
+    """There it feeds on the driver's upper bounds, which are too high after each rejection in flight."""
+    prompts, counts = [tiny.prompt(length, seed=length) for length in (3, 8)], []
+    for on_host in (True, False):
+        monkeypatch.setattr(Slots, "is_host", staticmethod(lambda device, on_host=on_host: on_host))
+        llm = make_llm(pair(target, draft), async_scheduling=True)
+        llm.generate(prompts, greedy(max_tokens=50))
+        counts.append(llm.stats().num_accepted_tokens_per_pos)
+    assert counts[0] == counts[1]
+    assert 0 < counts[0][0] < llm.stats().num_drafts

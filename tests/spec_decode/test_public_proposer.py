@@ -1,10 +1,11 @@
 """What a `Proposer` hears, how it is named and built, and what its faults cost."""
 
 import math
+import time
 
 import pytest
 
-from hwspec import InvalidInputError, LocalExecutor, Proposer, SpecDecodeWorker, WorkerConfig
+from hwspec import LLM, InvalidInputError, LocalExecutor, Proposer, SpecDecodeWorker, WorkerConfig
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.workers.cpu import CPUWorker
@@ -38,9 +39,18 @@ def test_it_sees_whole_batches_and_hears_exactly_the_output(make_llm, plain, ove
     assert all(text == (first.prompt + first.output)[: len(text)] for text in first.asked)
 
 
-def test_it_has_heard_the_end_when_generate_returns(make_llm):
-    listener = Listener()
-    outputs = make_llm(**speculating(listener)).generate(PROMPTS, greedy(max_tokens=5))
+@either_way
+def test_it_has_heard_the_end_when_generate_returns(make_llm, plain, overlap):
+    """A stop token comes as a surprise to the driver, so under overlap another step is then in flight."""
+
+    class Slow(Listener):
+        def finished(self, sequence_id, reason):
+            time.sleep(0.02)  # so that a caller who was answered first would get ahead
+            super().finished(sequence_id, reason)
+
+    listener = Slow()
+    params = greedy(stop_token_ids=[text[4] for text in tokens(plain.generate(PROMPTS, greedy()))])
+    outputs = make_llm(**speculating(listener), async_scheduling=overlap).generate(PROMPTS, params)
     assert listener.ended() == lives_of(outputs)
 
 
@@ -89,6 +99,18 @@ def test_a_preemption_is_not_heard_and_an_abort_is(plain, target, overlap):
     assert 0 < len(output) < 24
 
 
+@either_way
+@pytest.mark.parametrize("closes", [False, True], ids=["running", "just-closed"])
+def test_shutting_down_finishes_every_sequence(target, overlap, closes):
+    listener = Listener(lambda token_ids, k: time.sleep(0.02) or [])
+    with LLM(target, device="cpu", **speculating(listener), async_scheduling=overlap) as llm:
+        stream = llm.stream(PROMPTS[0], greedy(max_tokens=250))
+        next(stream)
+        if closes:
+            stream.close()
+    assert [reason for _, _, reason in listener.ended()] == ["abort"]
+
+
 def test_a_request_that_does_not_speculate_is_never_shown_to_it(make_llm):
     listener = Listener()
     outputs = make_llm(**speculating(listener)).generate(PROMPTS[:2], [greedy(speculative=False), greedy()])
@@ -111,17 +133,18 @@ def test_an_exception_costs_one_warning(make_llm, plain, caplog, method):
     setattr(listener, method, lambda *arguments: 1 / 0)
     llm = make_llm(**speculating(listener))
     assert tokens(llm.generate(PROMPTS, greedy())) == tokens(plain.generate(PROMPTS, greedy()))
-    assert sum(f"Listener.{method} failed with ZeroDivisionError" in message for message in caplog.messages) == 1
+    (message,) = [message for message in caplog.messages if f"Listener.{method} failed with ZeroDivision" in message]
+    assert f" at {__file__}:" in message
 
 
 @pytest.mark.parametrize(
     ("spoil", "accepted", "message"),
     [
         (lambda drafts: [[-1], *drafts[1:]], [False, True], "token id -1 is outside the vocabulary"),
-        (lambda drafts: [None, *drafts[1:]], [False, True], "TypeError"),
-        (lambda drafts: drafts[1:], [False, False], "one draft for each of the 2 requests, but returned 1"),
-        (lambda drafts: [*drafts, []], [False, False], "but returned more"),
-        (lambda drafts: None, [False, False], "TypeError"),
+        (lambda drafts: [None, *drafts[1:]], [False, True], "a draft must be a flat list"),
+        (lambda drafts: drafts[1:], [False, False], "a list of 2 lists, one for each request, not [["),
+        (lambda drafts: [*drafts, []], [False, False], "a list of 2 lists"),
+        (lambda drafts: None, [False, False], "one for each request, not None"),
     ],
     ids=["bad-id", "none-in-list", "too-few", "too-many", "none"],
 )
@@ -160,6 +183,11 @@ class NoBaseClass:
         return []
 
 
+class MixedForms(Proposer):
+    def propose(self, token_ids, k):
+        return []
+
+
 class FailsToStart(Listener):
     def start(self, info):
         raise OSError("no index")
@@ -173,12 +201,14 @@ class FailsToStart(Listener):
         (lambda token_ids, k: [], "must be a 'package.module:Class'"),
         ([], "speculation needs a draft model"),
         ([Listener] * 17, "at most 16 proposers"),
-        ("no_such_module:Class", "'no_such_module:Class' failed to import on rank 0: ModuleNotFoundError"),
-        ("tests.listener:Absent", "failed to import on rank 0: AttributeError"),
+        ("no_such_module:Class", "'no_such_module:Class' failed to import: ModuleNotFoundError"),
+        ("tests.listener:Absent", "failed to import: AttributeError"),
         ("tests.listener:Life", "failed to start: TypeError"),
         ("hwspec:Proposer", "failed to start: TypeError.*abstract method"),
         ("collections:Counter", "gave a Counter, which has no propose method"),
         (NoBaseClass, "must subclass hwspec.Proposer"),
+        (MixedForms, "and have propose.self, requests."),
+        ("__main__:Mine", "give a class of your script as itself"),
         (FailsToStart, "'FailsToStart' failed to start: OSError\\('no index'\\)"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",

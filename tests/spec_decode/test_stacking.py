@@ -1,8 +1,11 @@
 """Several sources at once: each row gets the first draft that there is."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
+from hwspec.spec_decode.proposers import host
 from hwspec.workers.cpu import CPUWorker
 from hwspec.workers.step.slots import Slots
 from tests import tiny
@@ -75,6 +78,16 @@ def test_a_draft_model_catches_up_after_a_proposers_turn(make_llm, plain, target
     assert from_either > from_the_model + 3 > 6
 
 
+def test_a_draft_model_follows_a_long_rejected_draft_that_is_still_in_flight(make_llm, plain, target, slots):
+    """The driver's bound on what the model lacks then exceeds the whole text."""
+    prompt, wrong_at_first = tiny.prompt(1), Listener(lambda token_ids, k: [5] * k * (len(token_ids) < 6))
+    pair = SpecDecodeWorker.create(worker(target), worker(target), proposer=wrong_at_first, num_speculative_tokens=12)
+    llm = make_llm(pair, async_scheduling=True)
+    assert tokens(llm.generate(prompt, greedy(max_tokens=60))) == tokens(plain.generate(prompt, greedy(max_tokens=60)))
+    rejected = llm.stats().num_draft_tokens - llm.stats().num_accepted_tokens
+    assert rejected == 12 * sum(len(text) < 6 for text in wrong_at_first.lives[0].asked) > 0
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_an_eagle_head_follows_the_tokens_that_a_proposer_drafted(make_llm, tmp_path, slots, size):
     target, head = make_good_head(tmp_path)
@@ -101,6 +114,23 @@ def test_the_automatic_length_keeps_the_plain_tokens(make_llm, plain, draft, slo
     llm = make_llm(speculative_config={"model": draft, "proposer": sources})
     assert tokens(llm.generate(PROMPTS, PARAMS)) == tokens(expected)
     assert sources[0].ended() == lives_of(expected)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_each_step_reports_the_time_of_each_proposer(make_llm, target, draft, monkeypatch, size):
+    """The automatic length drops a slow proposer by these times."""
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(host, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    def taking(seconds, draft):
+        return Listener(lambda token_ids, k: setattr(clock, "now", clock.now + seconds) or draft)
+
+    options = {"proposer": [taking(3, []), taking(5, [7]), taking(9, [])], "num_speculative_tokens": 2}
+    ranks, reports = ThreadExecutor(SpecDecodeWorker.create(worker(target), worker(draft), **options), size), []
+    collect = ranks.collect
+    monkeypatch.setattr(ranks, "collect", lambda: reports.append(collect()) or reports[-1])
+    make_llm(ranks).generate(PROMPTS[0], greedy(max_tokens=4))
+    assert [report.proposer_seconds for report in reports[:3]] == [(0, 0, 0), (3, 5, 0), (3, 5, 0)]
 
 
 def test_trees_are_refused_by_name(make_llm, draft):

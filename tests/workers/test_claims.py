@@ -67,6 +67,55 @@ def test_the_default_op_stands_in_for_one_that_does_not_with_one_notice(gemma, c
     assert ["needs 'scale', 'softcap', which the ops of Backend do not" in each for each in caplog.messages] == [True]
 
 
+class OwnMultiply(Ops):
+    """Its helper has the name of an op that came later."""
+
+    def multiply(self, x, weight):
+        return x @ weight.T
+
+    def linear(self, x, matrix):
+        return self.multiply(x, matrix[0]) + (0 if matrix[1] is None else matrix[1])
+
+
+class WideCache(Ops):
+    def new_cache(self, num_blocks, block_size, heads):
+        return super().new_cache(num_blocks, block_size, heads).double()
+
+    def attention(self, q, heads, cache, window):
+        return super().attention(q, heads, cache.float(), window)
+
+
+@pytest.mark.parametrize("ops_class", [OwnMultiply, WideCache])
+def test_a_default_op_works_beside_a_backends_helpers_and_dtypes(gemma, ops_class):
+    torch.testing.assert_close(logits_of(on_ops(ops_class)(gemma[0]), TEXT), gemma[1], atol=2e-4, rtol=0)
+
+
+def test_a_norm_that_may_be_fused_into_linear_cannot_norm_an_output(gemma):
+    class Fused(Ops):
+        def norm(self, x, norm):
+            return x, norm
+
+        def linear(self, x, matrix):
+            return super().linear(super().norm(*x) if isinstance(x, tuple) else x, matrix)
+
+    with pytest.raises(InvalidInputError, match=r"the feature 'output_norms': .* its normed activations"):
+        logits_of(on_ops(Fused)(gemma[0]), TEXT)
+
+
+@pytest.mark.parametrize("how", ["replaced", "patched"])
+def test_ops_that_are_changed_after_loading_are_held_to_their_claims(make_llm, gemma, how):
+    class Late(ModelWorker):
+        def load_model(self):
+            super().load_model()
+            if how == "replaced":
+                self.decoder.ops = OverridingAgain(self.device, self.dtype)
+            else:
+                self.ops.attention = OverridingAgain(self.device, self.dtype).attention
+
+    with pytest.raises(InvalidInputError, match="'scale', 'softcap': its ops were changed after loading"):
+        make_llm(Late(replace(gemma[0], skip_tokenizer_init=True)))
+
+
 def test_a_model_without_features_keeps_the_backends_ops(target, caplog):
     worker = on_ops(Counting)(WorkerConfig(target))
     logits_of(worker, TEXT)

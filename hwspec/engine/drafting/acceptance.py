@@ -79,8 +79,9 @@ class Acceptance:
         self.free = [SourceAcceptance(FREE_PRIOR) for _ in range(num_free_sources)]
 
     @property
-    def best_rate(self) -> float:
-        return max(source.rate for source in (self.main, *self.free))
+    def hopeful_rate(self) -> float:
+        """The best source's rate, or the prior if that is higher. A low rate must not stop the probes that raise it."""
+        return max(MAIN_PRIOR, *(source.rate for source in (self.main, *self.free)))
 
     def start_step(self) -> None:
         # Only the main source is probed, so the free ones must drift back to their prior to be tried again.

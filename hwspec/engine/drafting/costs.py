@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,6 +16,25 @@ from hwspec.workers.messages import StepResult, Work, WorkResult
 OVERHEAD_SMOOTHING = 0.1
 # After a draft that was accepted whole, the draft model lacks its last token and the bonus token.
 USUAL_LAG = 2
+# At each step, the time that a user's proposer has taken keeps this share of its weight. Otherwise a slow one that had
+# no guess for a while would never be asked again.
+ASKING_DECAY = 0.995
+
+
+@dataclass
+class AskingCost:
+    """What a user's proposer takes for each draft that it gives. The calls in which it has no guess count too."""
+
+    seconds: float = 0.0
+    drafts: float = 0.0
+
+    def add(self, seconds: float, drafts: int) -> None:
+        self.seconds = ASKING_DECAY * self.seconds + seconds
+        self.drafts = ASKING_DECAY * self.drafts + drafts
+
+    @property
+    def per_draft(self) -> float:
+        return self.seconds / (self.drafts + 1)  # as if the next call will give one
 
 
 class Costs:
@@ -26,6 +46,8 @@ class Costs:
         # guess for the draft is high.
         self.target, self.draft = CostCurve(growth=0.5), CostCurve(growth=1)
         self.overhead = 0.0  # of a step, outside the worker
+        # One for each free source, then the main source's. Only the user's proposers are timed, so the others stay 0.
+        self.asking = [AskingCost() for _ in range(traits.num_free_sources + 1)]
 
     def step(self, tokens: int) -> float:
         """A step in which the target computes this many tokens, without the drafting."""
@@ -34,7 +56,7 @@ class Costs:
     def drafting(self, levels: np.ndarray, nodes: np.ndarray, sequences: np.ndarray) -> np.ndarray:
         """For each plan: drafting `nodes` tokens in all, for so many sequences, at most `levels` deep."""
         if not self._traits.runs_model:
-            return self.draft(sequences)
+            return np.maximum(self.draft(sequences), self.asking[-1].per_draft * sequences)
         # The first pass reads one or two known tokens of each sequence. The others read all but the last level.
         inputs = 1.5 * sequences + nodes - self._topk * sequences
         return levels * self.draft(inputs / levels)
@@ -57,13 +79,21 @@ class Costs:
                 draft_tokens += own_tokens
         self.target.add(target_tokens, result.seconds - result.draft_seconds)
         if passes:
-            self.draft.add(draft_tokens / passes, result.draft_seconds / passes)
+            main_seconds = result.draft_seconds - sum(result.proposer_seconds[: self._traits.num_free_sources])
+            self.draft.add(draft_tokens / passes, max(main_seconds, 0) / passes)
+        self._record_asking(result)
 
     def record_wait(self, waited: float, result: StepResult) -> None:
         """Learn from the driver's time for a step that overlapped with no other."""
         # Capped, so that one pause of the driver does not make every step look slow.
         overhead = min(max(waited - result.seconds, 0), result.seconds)
         self.overhead += OVERHEAD_SMOOTHING * (overhead - self.overhead)
+
+    def _record_asking(self, result: StepResult) -> None:
+        for index, seconds in enumerate(result.proposer_seconds):
+            free_source = index if index < self._traits.num_free_sources else None
+            drafts = sum(each.num_drafted > 0 and each.free_source == free_source for each in result.results)
+            self.asking[index].add(seconds, drafts)
 
     def _main_source_work(self, sequence: Sequence, work: Work, outcome: WorkResult) -> tuple[int, int]:
         """The passes that the main source ran for one sequence, and its tokens in them."""

@@ -48,6 +48,18 @@ class CostCurve:
         """The tokens of the longest pass timed."""
         return float(self._tokens[-1])
 
+    def has_timed(self, tokens: int) -> bool:
+        return _size_class(tokens) in self._samples
+
+    def cheapest_token(self, least_size: float) -> float | None:
+        """The seconds for a token in the longest passes, or None if none of this size or more has been timed.
+
+        The longest one is often the engine's first, which is slow, so the next longest counts too.
+        """
+        tokens, seconds = self._tokens[-2:], self._seconds[-2:]
+        large = tokens >= least_size
+        return float((seconds[large] / tokens[large]).min()) if large.any() else None
+
     def add(self, tokens: float, seconds: float) -> None:
         self._num_timed += 1
         size = _size_class(tokens)

@@ -53,11 +53,14 @@ class Planner:
 
         The costs of nearby sizes cannot show this: their differences are within the noise, and each try is a loss.
         """
-        size = self._costs.target.largest
-        if size < SATURATION_FACTOR * self._batch_size:
+        # One token never fills a machine, even if a slow first prefill makes it look so. But a plain step must be timed
+        # before any draft, or there is nothing to compare with.
+        if self._batch_size == 1 and self._costs.target.has_timed(1):
             return False
-        cheapest_token = float(self._costs.target(size)) / size
-        return (1 - MARGIN) * acceptance_rate * self._plain_token_seconds() < cheapest_token
+        cheapest_token = self._costs.target.cheapest_token(least_size=SATURATION_FACTOR * self._batch_size)
+        return (
+            cheapest_token is not None and (1 - MARGIN) * acceptance_rate * self._plain_token_seconds() < cheapest_token
+        )
 
     def plain(self, num_sequences: int = 0) -> Plan:
         """The plan in which no sequence drafts."""
@@ -102,11 +105,17 @@ class Planner:
         return extra, float(prices.mean() / acceptance_rate) if len(prices) else 0.0
 
     def free_lengths(
-        self, plan: Plan, limits: np.ndarray, rates: np.ndarray, main_depths: np.ndarray, main_rates: np.ndarray
+        self,
+        plan: Plan,
+        source: int,
+        limits: np.ndarray,
+        rates: np.ndarray,
+        main_depths: np.ndarray,
+        main_rates: np.ndarray,
     ) -> np.ndarray:
         """[S] for each sequence, the length of a free source's draft that would best replace its part of `plan`.
 
-        It is 0 where no length would beat the plan. `rates` are that source's, and all arguments are [S].
+        It is 0 where no length would beat the plan. `rates` are that source's, and all arrays are [S].
         """
         lengths = np.arange(1, limits.max() + 1)
         main_depths = main_depths[:, None]
@@ -117,7 +126,7 @@ class Planner:
         costs, nodes = self._costs, int(plan.depths.sum())
         sizes = self._batch_size + nodes - main_depths + lengths
         others_draft = main_depths < nodes
-        outside_target = costs.overhead + plan.draft_seconds * others_draft
+        outside_target = costs.overhead + costs.asking[source].per_draft + plan.draft_seconds * others_draft
         timed, optimistic = costs.target(sizes), costs.target(sizes, optimistic=True)
         planned_rate = plan.tokens / (costs.step(self._batch_size + nodes) + plan.draft_seconds)
         beats_plan = ((tokens - FREE_MARGIN) > planned_rate * (timed + outside_target)).any(axis=1)

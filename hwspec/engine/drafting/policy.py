@@ -75,7 +75,7 @@ class AutoLength:
 
     def choose(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> Lengths:
         planner = self._planner(batch_size)
-        if not self._costs.target or planner.is_saturated(self._acceptance.best_rate):
+        if not self._costs.target or planner.is_saturated(self._acceptance.hopeful_rate):
             return Lengths()
         plan, depths = self._plan_main_source(planner, limits)
         free = self._plan_free_sources(planner, plan, depths, free_limits)
@@ -132,10 +132,10 @@ class AutoLength:
         main_depths = np.array([depths.get(sequence, 0) for sequence in limits])
         main_rates = self._acceptance.main.rates(limits)
         by_source = []
-        for source in self._acceptance.free:
+        for index, source in enumerate(self._acceptance.free):
             # Where a draft model is nearly always right the text is likely a copy, which a free source gets right too.
             rates = source.rates(limits, priors=np.maximum(source.rate, main_rates))
-            by_source.append(planner.free_lengths(plan, most, rates, main_depths, main_rates).tolist())
+            by_source.append(planner.free_lengths(plan, index, most, rates, main_depths, main_rates).tolist())
         return dict(zip(limits, zip(*by_source, strict=True), strict=True))
 
 

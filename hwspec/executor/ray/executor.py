@@ -161,7 +161,8 @@ def _pickle(worker: BaseWorker) -> bytes:
         return cloudpickle.dumps(worker)
     except Exception as error:  # a class's own hooks may raise anything
         raise InvalidInputError(
-            f"each rank gets a copy of the worker, so it must be picklable and not started yet: {error}"
+            f"each rank gets a copy of the worker, so it must be picklable and not started yet: {error}. That includes "
+            "a proposer, unless it is given by name as 'package.module:Class'"
         ) from error
 
 

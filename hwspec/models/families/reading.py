@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hwspec.errors import InvalidInputError
+from hwspec.models.families.base import Family
 from hwspec.models.families.registry import find_family
 from hwspec.models.spec import MAX_LAYERS, ModelSpec
 from hwspec.options import is_integer, refusal
@@ -48,8 +49,7 @@ def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> M
     """The spec for the contents of the config at `path`, and of the generation config beside it."""
     try:
         config = complete_config(raw)
-        spec = find_family(raw).spec(config)
-        _check_values(spec)
+        spec = _checked_spec(find_family(raw), config)
         eos = {*_as_list(config.eos_token_id), *_as_list(generation.get("eos_token_id"))}
         return replace(spec, eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < spec.vocab_size)))
     except Exception as error:  # transformers reports a bad field with exceptions of many kinds
@@ -81,7 +81,18 @@ def _check_section(raw: dict[str, Any]) -> None:
         raise refusal("num_hidden_layers", f"at most {MAX_LAYERS}", raw["num_hidden_layers"])
 
 
-def _check_values(spec: ModelSpec) -> None:
+def _checked_spec(family: Family, config: Any) -> ModelSpec:
+    try:
+        spec = family.spec(config)
+        _check_values(spec, config.num_hidden_layers)
+    except (AttributeError, KeyError, TypeError) as error:  # The fault may be the config's, or a new family's own.
+        raise InvalidInputError(f"{type(family).__module__} failed to read it: {error!r}") from error
+    return spec
+
+
+def _check_values(spec: ModelSpec, num_layers: int) -> None:
+    if spec.num_layers != num_layers:
+        raise refusal("sliding_windows", f"one entry for each of the {num_layers} layers", spec.sliding_windows)
     for name in _FACTORS:
         value = getattr(spec, name)
         if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):

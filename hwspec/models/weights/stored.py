@@ -14,6 +14,7 @@ from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.checkpoint import FLOATS, Checkpoint
 
 _EMBEDDING, _LM_HEAD = roles.weight(roles.EMBEDDING), roles.weight(roles.LM_HEAD)
+_DECODER_PARTS = ("model.layers.", f"{roles.FINAL_NORM}.", f"{roles.LM_HEAD}.")
 _ROTATED = (roles.Q, roles.K, roles.Q_NORM, roles.K_NORM)
 
 
@@ -62,6 +63,15 @@ class StoredWeights:
                 raise InvalidInputError(f"{where} has shape {stored}; config.json implies {expected}")
             if (dtype := checkpoint.dtype(place.name)) not in FLOATS:
                 raise InvalidInputError(f"{where} is {dtype}; only {', '.join(FLOATS)} load")
+
+    def unread(self) -> list[str]:
+        """The stored tensors of the decoder that the spec has no use for. Old checkpoints' RoPE tables do not count."""
+        read = {self._place(name).name for name in self._shapes}
+        return [
+            stored
+            for name, stored in self._stored_names.items()
+            if stored not in read and name.startswith(_DECODER_PARTS) and ".rotary_emb." not in name
+        ]
 
     def read(self, name: str, *part: slice) -> Tensor:
         """A whole tensor, or a part of it. A part of the queries or keys must hold whole attention heads."""

@@ -31,7 +31,9 @@ def list_proposers(option: object) -> list[ProposerOption]:
         raise InvalidInputError(f"at most {MAX_PROPOSERS} proposers can be stacked, not {len(entries)}")
     for entry in entries:
         if not (_NAME.fullmatch(entry) if isinstance(entry, str) else isinstance(entry, Proposer | HostProposer)):
-            raise refusal("proposer", "a 'package.module:Class', a Proposer, a HostProposer or a list of them", entry)
+            raise refusal(
+                "proposer", "a 'package.module:Class', a proposer's class or object, or a list of them", entry
+            )
     return entries
 
 
@@ -45,7 +47,8 @@ def start_proposer(entry: ProposerOption, info: WorkerInfo) -> UserProposer:
     try:
         factory: Any = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
     except (Exception, SystemExit) as error:
-        raise InvalidInputError(f"the proposer {name!r} failed to import on rank 0: {error!r}") from error
+        hint = "; give a class of your script as itself, and not by name" if name.startswith("__main__:") else ""
+        raise InvalidInputError(f"the proposer {name!r} failed to import: {error!r}{hint}") from error
     try:
         proposer = factory if is_proposer(factory) else factory()
         if isinstance(proposer, Proposer):
@@ -54,14 +57,21 @@ def start_proposer(entry: ProposerOption, info: WorkerInfo) -> UserProposer:
         raise InvalidInputError(f"the proposer {name!r} failed to start: {error!r}") from error
     if not is_proposer(proposer):
         raise InvalidInputError(f"the proposer {name!r} gave a {type(proposer).__name__}, which has no propose method")
-    if not isinstance(proposer, Proposer) and _takes_one_argument(proposer):
-        raise InvalidInputError(f"the proposer {name!r} has a propose(requests), so it must subclass hwspec.Proposer")
+    if not _can_be_called(proposer):
+        raise InvalidInputError(
+            f"the proposer {name!r} must subclass hwspec.Proposer and have propose(self, requests), or be any other "
+            "class and have propose(self, token_ids, k)"
+        )
     return proposer
 
 
-def _takes_one_argument(proposer: HostProposer) -> bool:
-    """Without this check, a forgotten base class would only show as a warning that every draft was dropped."""
+def _can_be_called(proposer: UserProposer) -> bool:
+    """Without this check, a mix of the two forms would only show as a warning that every draft was dropped."""
     if not inspect.ismethod(proposer.propose):
+        return True
+    arguments = ["requests"] if isinstance(proposer, Proposer) else ["token_ids", "k"]
+    try:
+        inspect.signature(proposer.propose, follow_wrapped=False).bind(*arguments)
+    except TypeError:
         return False
-    kinds = [parameter.kind for parameter in inspect.signature(proposer.propose).parameters.values()]
-    return kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    return True

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import logging
 import operator
+import reprlib
+import time
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -24,7 +27,8 @@ class HostSource(DraftSource):
 
     def __init__(self, proposer: Proposer | HostProposer) -> None:
         self._proposer = proposer
-        self._warned_of: set[str] = set()  # the names of methods
+        self._warned_of: set[tuple[str, type]] = set()  # (method, kind of exception)
+        self._seconds = 0.0
 
     def hear(self, events: Sequence[SequenceEvent]) -> None:
         if not isinstance(proposer := self._proposer, Proposer):
@@ -47,7 +51,9 @@ class HostSource(DraftSource):
             return None
         lengths = slots.lengths.cpu().numpy()[batch.slot]
         requests = _requests(slots, batch.slot[active], lengths[active], batch.max_draft[active])
+        started = time.perf_counter()
         drafts = self._ask(requests, slots.sampler.vocab_size)
+        self._seconds += time.perf_counter() - started
         widths = np.zeros_like(batch.slot)
         widths[active] = [len(draft) for draft in drafts]
         owner, offset = spread(widths)
@@ -55,6 +61,10 @@ class HostSource(DraftSource):
         index = slots.upload(count=widths, slot=batch.slot[owner], position=lengths[owner] + offset, token=tokens)
         slots.tokens[index.slot, index.position] = index.token
         return Draft(widths, index.count)
+
+    def take_proposer_seconds(self) -> tuple[float, ...]:
+        seconds, self._seconds = self._seconds, 0.0
+        return (seconds,)
 
     def _ask(self, requests: list[DraftRequest], vocab_size: int) -> list[list[int]]:
         """A checked draft for each request. One that is at fault comes back empty."""
@@ -76,11 +86,17 @@ class HostSource(DraftSource):
         try:
             yield
         except Exception as error:
-            if method not in self._warned_of:
-                self._warned_of.add(method)
+            if (method, type(error)) not in self._warned_of:
+                self._warned_of.add((method, type(error)))
                 outcome = "Such drafts are dropped" if method == "propose" else "Generation goes on"
-                name = type(self._proposer).__name__
-                logger.warning("%s.%s failed with %r. %s, with no more warnings.", name, method, error, outcome)
+                failure = f"{type(self._proposer).__name__}.{method} failed with {error!r}{_place(error)}"
+                logger.warning("%s. %s, with no more warnings of this kind.", failure, outcome)
+
+
+def _place(error: Exception) -> str:
+    """The line of the user's method that raised, or nothing if it was its result that was refused."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    return f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
 
 
 def _requests(slots: Slots, slot_ids: np.ndarray, lengths: np.ndarray, caps: np.ndarray) -> list[DraftRequest]:
@@ -91,14 +107,15 @@ def _requests(slots: Slots, slot_ids: np.ndarray, lengths: np.ndarray, caps: np.
 
 
 def _one_each(answers: Iterable[Iterable[int]], count: int) -> list[Iterable[int]]:
-    listed = list(islice(answers, count + 1))
+    listed = list(islice(answers, count + 1)) if isinstance(answers, Iterable) else []
     if len(listed) != count:
-        given = "more" if len(listed) > count else len(listed)
-        raise ValueError(f"it must return one draft for each of the {count} requests, but returned {given}")
+        raise ValueError(f"it must return a list of {count} lists, one for each request, not {reprlib.repr(answers)}")
     return listed
 
 
 def _checked(answer: Iterable[int], max_tokens: int, vocab_size: int) -> list[int]:
+    if not isinstance(answer, Iterable) or getattr(answer, "ndim", 1) != 1:
+        raise TypeError(f"a draft must be a flat list of token ids, empty for no guess, not {reprlib.repr(answer)}")
     draft = [operator.index(token) for token in islice(answer, max_tokens)]
     if bad := [token for token in draft if not 0 <= token < vocab_size]:
         raise ValueError(f"token id {bad[0]} is outside the vocabulary of {vocab_size}")

@@ -51,6 +51,9 @@ class RankZeroSource(DraftSource):
         if self._inner:
             self._inner.observe(batch, slots, target_pass)
 
+    def take_proposer_seconds(self) -> tuple[float, ...]:
+        return self._inner.take_proposer_seconds() if self._inner else ()
+
     def _broadcast(self, *tensors: Tensor) -> list[Tensor]:
         message = self._group.broadcast(torch.cat([tensor.flatten() for tensor in tensors]))
         parts = message.split([tensor.numel() for tensor in tensors])

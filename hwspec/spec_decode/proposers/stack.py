@@ -45,3 +45,6 @@ class StackedSource(DraftSource):
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
         self._main.observe(batch, slots, target_pass)
+
+    def take_proposer_seconds(self) -> tuple[float, ...]:
+        return tuple(seconds for source in (*self._free, self._main) for seconds in source.take_proposer_seconds())

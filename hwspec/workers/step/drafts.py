@@ -112,3 +112,7 @@ class DraftSource(ABC):
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:  # noqa: B027 (optional)
         """Called after the target's pass, once `slots` has advanced over what was accepted."""
+
+    def take_proposer_seconds(self) -> tuple[float, ...]:
+        """How long each of the user's proposers in this source has spent proposing, since the last call."""
+        return ()

@@ -49,6 +49,7 @@ class PendingResult:
     num_scored: Sequence[int]  # [B] rows of the packed tokens and logprobs
     num_prompt_rows: Sequence[int]  # [B] rows of the packed prompt logprobs
     free_sources: Sequence[int | None]  # [B]
+    proposer_seconds: tuple[float, ...]
     stopwatch: Stopwatch  # marked before and after proposing, and at the end
     wait_for_tensors: Callable[[], ResultTensors]
 
@@ -81,7 +82,7 @@ class PendingResult:
             row += self.num_scored[index]
             prompt_row += num_prompt_rows
         before, proposing, after = self.stopwatch.laps()
-        return StepResult(results, seconds=before + proposing + after, draft_seconds=proposing)
+        return StepResult(results, before + proposing + after, proposing, self.proposer_seconds)
 
 
 def _unpack(packed: LogprobRows, rows: slice, top: int) -> list[TokenLogprobs]:

@@ -94,6 +94,7 @@ class StepRunner:
             num_scored=scored.sizes.tolist(),
             num_prompt_rows=num_prompt_rows,
             free_sources=_free_sources(draft, len(work)),
+            proposer_seconds=self._proposer.take_proposer_seconds() if self._proposer else (),
             stopwatch=stopwatch,
             wait_for_tensors=tensors.download(self._target.download),
         )

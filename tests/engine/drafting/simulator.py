@@ -130,6 +130,7 @@ class Scenario:
     machine: Machine
     requests: list[Request]
     batch_size: int = 1  # the next request starts as soon as fewer than this are running
+    asking_seconds: tuple[float, ...] = ()  # what a call takes, for each free source that is a user's proposer
 
     @property
     def num_free_sources(self):
@@ -206,6 +207,14 @@ def draft_passes(work, results):
     return [known, *(sum(depth > level for depth in depths) for level in range(1, max(depths)))]
 
 
+def is_asked(source, work, results):
+    """Whether a free source is called in a step: some sequence allows it a draft, and got none from an earlier one."""
+    return any(
+        each.max_free and each.max_free[source] and result.free_source not in range(source)
+        for each, result in zip(work, results, strict=True)
+    )
+
+
 def worker_info(scenario, length):
     """What a worker with a draft model, and the scenario's free sources before it, would say about itself."""
     traits = ProposerTraits(
@@ -252,6 +261,7 @@ class Simulation:
     def __init__(self, scenario, length, seed):
         self.outcome = Outcome()
         self._machine, self._info = scenario.machine, worker_info(scenario, length)
+        self._asking_seconds = scenario.asking_seconds
         self._policy = length_policy(self._info.speculation)
         self._stopwatch, self._text_random = Stopwatch(scenario.machine.noise, seed), Random(f"text {seed}")
         self._running = {}  # each sequence's tokens to come
@@ -304,11 +314,14 @@ class Simulation:
         machine, stopwatch, step = self._machine, self._stopwatch, len(self.outcome.steps)
         tokens = sum(each.num_tokens for each in work) + sum(result.draft_width for result in results)
         target, drafts = machine.target(tokens), [machine.draft(size) for size in draft_passes(work, results)]
-        self.outcome.seconds += target + sum(drafts) + machine.driver_seconds
+        calls = [seconds * is_asked(source, work, results) for source, seconds in enumerate(self._asking_seconds)]
+        self.outcome.seconds += target + sum(drafts) + sum(calls) + machine.driver_seconds
 
-        draft_seconds = sum(stopwatch.time_pass("draft", seconds, step) for seconds in drafts)
+        proposer_seconds = tuple(stopwatch.time(seconds, step) for seconds in calls)
+        draft_seconds = sum(proposer_seconds) + sum(stopwatch.time_pass("draft", seconds, step) for seconds in drafts)
         seconds = draft_seconds + stopwatch.time_pass("target", target, step)
-        return StepResult(results, seconds, draft_seconds), seconds + stopwatch.time(machine.driver_seconds, step)
+        report = StepResult(results, seconds, draft_seconds, proposer_seconds)
+        return report, seconds + stopwatch.time(machine.driver_seconds, step)
 
     def _advance(self, sequence, result):
         text = self._running[sequence]

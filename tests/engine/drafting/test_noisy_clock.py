@@ -36,6 +36,14 @@ REGIMES = {
     "large batch with room on a GPU": (Scenario(GPU, [request(100, 0.8)] * 16, batch_size=16), 0.8),
     "draft becomes good, CPU": (Scenario(CPU, [request(100, 0.05)] * 2 + [request(100, 0.85)] * 8), 0.95),
     "draft becomes good, GPU": (Scenario(GPU, [request(100, 0.05)] * 2 + [request(100, 0.85)] * 8), 0.95),
+    "the first and longest prefill is slow": (
+        Scenario(
+            replace(CPU, noise=Noise(spike_chance=0, cold_passes=1)),
+            [request(40 + 7 * index % 50, 0.85) for index in range(40)],
+            batch_size=4,
+        ),
+        0.88,
+    ),
 }
 FIXED_LENGTHS = (0, 1, 2, 3, 5, 8)
 
@@ -45,6 +53,18 @@ def test_auto_nearly_reaches_the_best_fixed_length_under_noise(scenario, least_s
     for seed in SEEDS:
         best_fixed = max(simulate(scenario, length, seed).token_rate for length in FIXED_LENGTHS)
         assert simulate(scenario, "auto", seed).token_rate > least_share * best_fixed, f"seed {seed}"
+
+
+def test_one_slow_prefill_does_not_switch_drafting_off_for_the_first_request():
+    scenario = Scenario(replace(CPU, noise=Noise(cold_passes=1, cold=8)), [request(100, 0.9, prompt_tokens=6)])
+    for seed in SEEDS:
+        assert simulate(scenario, "auto", seed).token_rate > 1.4 * simulate(scenario, 0, seed).token_rate
+
+
+def test_a_low_acceptance_rate_does_not_pass_for_a_full_machine_for_good():
+    quiet = replace(GPU, noise=Noise(jitter=0, spike_chance=0, cold_passes=0, drift=0))
+    scenario = Scenario(quiet, [request(60, 0.05)] * 64 + [request(100, 0.9)] * 320, batch_size=32)
+    assert simulate(scenario, "auto", 0).token_rate > 0.9 * simulate(scenario, 3, 0).token_rate
 
 
 def test_a_seed_repeats_its_run_and_another_seed_does_not():
@@ -70,6 +90,18 @@ def test_a_bad_free_source_drops_out_and_a_good_one_beside_it_stays(bad_source):
         shares = late_shares_of_steps(simulate(Scenario(CPU, [request(600, 0.6, *lookups)]), "auto", seed))
         assert shares[bad_source] < 0.1, f"seed {seed}"
         assert shares[1 - bad_source] > 0.35, f"seed {seed}"
+
+
+def test_a_slow_proposer_is_dropped_while_it_has_no_guess_and_kept_while_its_guesses_pay():
+    """Each call takes as long as a plain step."""
+    for seed in SEEDS:
+        without = simulate(Scenario(CPU, [request(900, 0.7)]), "auto", seed).token_rate
+        silent, helpful = (
+            simulate(Scenario(CPU, [request(900, 0.7, lookup)], asking_seconds=(0.1,)), "auto", seed).token_rate
+            for lookup in (Lookup(0, 0), Lookup(0.9, 0.98))
+        )
+        assert silent > 0.93 * without, f"seed {seed}"
+        assert helpful > 1.5 * without, f"seed {seed}"
 
 
 # What each constant buys
@@ -138,6 +170,12 @@ ROWS = [
         neutral=0.0,  # This removes the estimate. With 1.0, which removes only the smoothing, nothing is lost.
         goes_wrong="Drafts are too short where the driver takes much of a step",
         scenario=Scenario(GPU_WITH_SLOW_DRIVER, [request(150, 0.6)] * 2),
+    ),
+    Row(
+        "costs.ASKING_DECAY",
+        neutral=1.0,
+        goes_wrong="A slow proposer that had no guess is not asked again when it has learnt",
+        scenario=Scenario(CPU, [request(100, 0.6), request(1500, 0.6, Lookup(0.9, 0.98))], asking_seconds=(0.2,)),
     ),
     Row(
         "curve.EXACT_SIZES",

@@ -111,3 +111,17 @@ def test_the_end_tokens_of_a_checkpoint_with_a_vision_tower_are_the_outer_config
     folder = edit_config(tiny.save(tmp_path, families.make_model("gemma3"), None), eos_token_id=[1, 106])
     (tmp_path / "generation_config.json").write_text(json.dumps({}))
     assert CPUWorker(WorkerConfig(folder)).spec.eos_token_ids == (1, 106)
+
+
+def test_tensors_that_go_unread_get_a_warning_and_old_rope_tables_do_not(tmp_path, caplog):
+    folder = edit_config(tiny.save(tmp_path, tiny.make_model(mlp_bias=True), None), mlp_bias=False)
+    table = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    save_file(load_file(tmp_path / "model.safetensors") | table, tmp_path / "model.safetensors")
+    logits_of(CPUWorker(WorkerConfig(folder)), TEXT)
+    (message,) = caplog.messages
+    assert "stores 6 tensors that its config gives no use for, such as 'model.layers.0.mlp." in message
+
+
+def test_between_basic_families_the_architecture_decides(tmp_path):
+    model = tiny.make_model("qwen2")
+    assert_right(edit_config(tiny.save(tmp_path, model, None), model_type="llama"), model)

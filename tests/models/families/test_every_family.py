@@ -1,12 +1,14 @@
 """Each family of `tests/families.py`, on each backend, against transformers."""
 
 import copy
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 
 import pytest
 import torch
+from transformers import PreTrainedConfig
 
-from hwspec import SpecDecodeWorker, WorkerConfig
+from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
 from hwspec.workers import ModelWorker
 from hwspec.workers.cpu import CPUWorker
 from hwspec.workers.cuda import CUDAWorker
@@ -74,8 +76,20 @@ def test_each_special_field_changes_the_logits(case):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_logits_equal_transformers(case, backend):
+def test_logits_equal_transformers(case, backend, caplog):
     assert_equals_transformers(logits_of(worker(case.target, backend), TEXT), case)
+    assert [message for message in caplog.messages if "RoPE" not in message] == []  # such as of unread tensors
+
+
+def test_each_switch_in_the_config_is_obeyed_or_refused(case, tmp_path):
+    """This finds a switch that a family's author overlooked, and so left out of `MODELS` too."""
+    config = case.model.config.get_text_config()
+    own = [field.name for field in fields(config) if not hasattr(PreTrainedConfig, field.name)]
+    for name in [name for name in own if isinstance(getattr(config, name), bool)]:
+        model = families.make_model(case.name, **{name: not getattr(config, name)})
+        with suppress(InvalidInputError):
+            logits = logits_of(worker(tiny.save(tmp_path / name, model, None)), TEXT)
+            assert (logits - transformers_logits(model, TEXT)).abs().max() < 1e-3, name
 
 
 @pytest.mark.parametrize(("backend", "size"), [("kernels", 2), ("kernels", 4), ("cuda", 2)])

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from hwspec.models.decoder import Decoder
 from hwspec.models.drafters.eagle.spec import HeadSpec
-from hwspec.models.loader import Loader
+from hwspec.models.loader import TensorLoader
 from hwspec.ops.window import Window
 
 
@@ -28,7 +28,7 @@ class Head(Decoder):
             return logits
         return functional.pad(logits, (0, 1), value=-torch.inf).index_select(1, self._columns)
 
-    def _load(self, load: Loader, max_positions: int) -> None:
+    def _load(self, load: TensorLoader, max_positions: int) -> None:
         super()._load(load, max_positions)
         spec = self.spec
         self.fc = load.matrix("fc")
