@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from transformers import AutoConfig, LlamaConfig
 
 from hwspec import InvalidInputError
 from hwspec.models import families
@@ -16,11 +17,14 @@ from hwspec.models.families.base import Family
 from hwspec.models.layout import Layout
 
 class Mine(Family):
-    architecture = "VaultGemmaForCausalLM"
-    activation_field = "hidden_activation"
+    architecture = "MineForCausalLM"
     {}
 """
-NAMED = 'model_type = "vaultgemma"\n    '
+NAMED = 'model_type = "mine"\n    '
+
+
+class MineConfig(LlamaConfig):
+    model_type = "mine"
 
 
 @pytest.fixture
@@ -32,7 +36,8 @@ def read_with(tmp_path, monkeypatch):
         registry.all_families.cache_clear()
         return read_spec(tmp_path)
 
-    tiny.make_model("vaultgemma", head_dim=16).save_pretrained(tmp_path)
+    AutoConfig.register("mine", MineConfig, exist_ok=True)
+    MineConfig(**tiny.SIZES, architectures=["MineForCausalLM"]).save_pretrained(tmp_path)
     monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
     yield read
     sys.modules.pop(f"{families.__name__}.mine", None)
@@ -41,7 +46,7 @@ def read_with(tmp_path, monkeypatch):
 
 def test_one_file_is_enough(read_with):
     spec = read_with(NAMED + "layout = Layout(interleaved_rope=True)")
-    assert (spec.model_type, spec.layout.interleaved_rope) == ("vaultgemma", True)
+    assert (spec.model_type, spec.layout.interleaved_rope) == ("mine", True)
 
 
 @pytest.mark.parametrize(
