@@ -125,9 +125,9 @@ class ModelSpec:
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * dtype.itemsize
 
-    def rotary_table(self, num_positions: int, layer: int = 0) -> Tensor:
-        """float32 [num_positions, head_dim]: a layer's cosines, then its sines."""
-        return self.layers[layer].mixer.rope.table(num_positions, self.head_dim)
+    def rotary_table(self, num_positions: int) -> Tensor:
+        """float32 [num_positions, head_dim]: cosines, then sines. With `layer_rope`, only the first layer's."""
+        return self.layers[0].mixer.rope.table(num_positions, self.head_dim)
 
     def _norm_shapes(self, layer: int) -> Shapes:
         widths: dict[str, int] = {}

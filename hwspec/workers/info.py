@@ -40,7 +40,6 @@ class ProposerTraits:
     """
 
     max_depth: int  # the most levels that the main source drafts
-    max_free_depth: int = 0  # the most tokens that a free source proposes
     num_free_sources: int = 0
     num_requested_sources: int = 0  # the first so many free sources are the user's, so a fixed length uses them too
     # The main source has a KV cache that may lag behind the target's. It is fed the known tokens that it lacks.

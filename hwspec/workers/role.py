@@ -21,8 +21,11 @@ class Role:
     head: HeadSpec | None = None  # the EAGLE head that the worker holds, as fitted to its target
 
 
+_UNASSIGNED = Role()
+
+
 def role_of(worker: object) -> Role:
-    return getattr(worker, _STORED_AS, Role())
+    return getattr(worker, _STORED_AS, _UNASSIGNED)
 
 
 def assign_role(worker: Any, role: Role) -> None:

@@ -85,7 +85,8 @@ class AutoLength:
         if not self._traits.stops_early:
             return Lengths(depths, free)
         extra, min_confidence = planner.early_stopping(plan, self._acceptance.main.rate)
-        deepest = [sequence for sequence, depth in depths.items() if depth == plan.depths.max()]
+        greatest_depth = int(plan.depths.max())
+        deepest = [sequence for sequence, depth in depths.items() if depth == greatest_depth]
         depths |= {sequence: min(depths[sequence] + extra, limits[sequence]) for sequence in deepest}
         return Lengths(depths, free, min_confidence)
 

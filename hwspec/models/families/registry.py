@@ -43,7 +43,7 @@ def find_family(raw: Mapping[str, Any]) -> Family:
             "docs/families.md shows how to add one"
         )
     named, typed = by_architecture.get(architecture), families.get(str(model_type))
-    # Converters often leave a basic family's model_type on another one's weights, and then the architecture is right.
+    # Where the two name different basic families, the architecture wins, since released versions loaded it so.
     if named and (not typed or {named.model_type, typed.model_type} <= set(BASIC_FAMILIES)):
         return named
     return families[str(model_type)]

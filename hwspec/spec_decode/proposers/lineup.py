@@ -35,33 +35,27 @@ class Lineup:
 
     @property
     def looks_up(self) -> bool:
-        """Whether n-gram lookup goes before the model, although the user did not ask for it."""
-        return self._adapts_each_step
+        """Whether n-gram lookup goes before the model, although the user did not ask for it.
 
-    @property
-    def _adapts_each_step(self) -> bool:
-        """Whether a model's chain may be replaced or cut short, by what the step finds.
-
-        Finding out means reading values, which is free only on the host. And a fixed length must be kept.
+        That means reading values, which is free only on the host. And a fixed length must be kept.
         """
         is_auto_chain = self.config.length == "auto" and self.config.topk == 1
         return self.draft is not None and is_auto_chain and Slots.is_host(self.target.state_device)
 
     def traits(self) -> ProposerTraits:
         length, has_model = self.config.length, self.draft is not None
-        longest = length if isinstance(length, int) else MAX_AUTO_TOKENS
+        auto_depth = MAX_MODEL_DEPTH if has_model else MAX_AUTO_TOKENS
         main_is_users = self.num_proposers > 0 and not has_model and self.config.method != "ngram"
         users_free_sources = self.num_proposers - main_is_users
         return ProposerTraits(
-            max_depth=MAX_MODEL_DEPTH if has_model and length == "auto" else longest,
-            max_free_depth=longest,
+            max_depth=length if isinstance(length, int) else auto_depth,
             num_free_sources=users_free_sources + self.looks_up,
             num_requested_sources=users_free_sources,
             catches_up=has_model and self.alignment is None,
             follows_target=self.alignment is not None,
             max_context=self.draft.max_model_len if self.draft and self.alignment is None else None,
             lookahead=int(self.alignment is not None and self.alignment.shifted),
-            stops_early=self._adapts_each_step,
+            stops_early=self.looks_up,  # Ending a chain early also reads values and changes its length.
             listens=any(isinstance(proposer, Proposer) for proposer in self.proposers),
         )
 

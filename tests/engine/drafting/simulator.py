@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from hwspec import SamplingParams, WorkerConfig
-from hwspec.config import MAX_AUTO_TOKENS, MAX_MODEL_DEPTH
+from hwspec.config import MAX_MODEL_DEPTH
 from hwspec.engine.drafting.budget import DraftPlan
 from hwspec.engine.drafting.policy import length_policy
 from hwspec.engine.sequence import Sequence
@@ -219,7 +219,6 @@ def worker_info(scenario, length):
     """What a worker with a draft model, and the scenario's free sources before it, would say about itself."""
     traits = ProposerTraits(
         max_depth=MAX_MODEL_DEPTH if length == "auto" else length,
-        max_free_depth=MAX_AUTO_TOKENS if length == "auto" else length,
         num_free_sources=scenario.num_free_sources,
         num_requested_sources=scenario.num_free_sources,
         catches_up=True,
