@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from hwspec.executor.local import LocalExecutor
     from hwspec.executor.ray.executor import RayExecutor
     from hwspec.llm import LLM
+    from hwspec.sampling.grammars.params import StructuredOutputsParams
     from hwspec.sampling.params import SamplingParams
     from hwspec.spec_decode.proposers.public import DraftRequest, HostProposer, Proposer
     from hwspec.spec_decode.worker import SpecDecodeWorker
@@ -37,6 +38,7 @@ __all__ = [
     "SamplingParams",
     "SpecDecodeWorker",
     "Stats",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "WorkerConfig",
@@ -60,6 +62,7 @@ _MODULES = {
     "SamplingParams": "sampling.params",
     "SpecDecodeWorker": "spec_decode.worker",
     "Stats": "engine.outputs",
+    "StructuredOutputsParams": "sampling.grammars.params",
     "TextPrompt": "engine.prompts",
     "TokensPrompt": "engine.prompts",
     "WorkerConfig": "config",

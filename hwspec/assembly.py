@@ -17,6 +17,7 @@ from hwspec.models.weights.shard import Shard
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.proposers.public import HostProposer
 from hwspec.spec_decode.worker import SpecDecodeWorker
+from hwspec.text.conversations import check_parsers
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.claims import check_worker
 from hwspec.workers.model_worker import ModelWorker
@@ -36,6 +37,7 @@ def assemble(model: str, options: Mapping[str, Any]) -> tuple[BaseExecutor, Engi
         raise InvalidInputError(f"{misplaced[0]!r} is a key of speculative_config, not an option of LLM")
     refuse_unknown(options, known, "LLM")
     engine_config = EngineConfig(**_pick(options, EngineConfig.names()))
+    check_parsers(engine_config)
     executor_config = ExecutorConfig(**_pick(options, ExecutorConfig.names()))
     config = WorkerConfig(model, **_pick(options, WorkerConfig.names()))
     device, speculative = options.get("device", "auto"), options.get("speculative_config")

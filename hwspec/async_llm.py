@@ -13,7 +13,17 @@ from hwspec.assembly import assemble
 from hwspec.engine.core import Engine
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
 from hwspec.engine.request import Event
-from hwspec.frontend import Checked, Conversation, Frontend, ParamsInput, PromptInput, progress_bar
+from hwspec.frontend import (
+    ChatOptions,
+    Checked,
+    Conversation,
+    Frontend,
+    ParamsInput,
+    PromptInput,
+    ToolChoice,
+    Tools,
+    progress_bar,
+)
 from hwspec.sampling.params import SamplingParams
 
 T = TypeVar("T")
@@ -57,18 +67,35 @@ class AsyncLLM(Frontend):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
         template = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
-        checked = await asyncio.to_thread(self._read_chats, messages, sampling_params, unknown, *template)
+        options = ChatOptions(*template, tools, tool_choice, parallel_tool_calls)
+        checked = await asyncio.to_thread(self._read_chats, messages, sampling_params, unknown, options)
         return await self._complete(checked, use_tqdm)
 
     async def stream(
-        self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
     ) -> AsyncGenerator[Delta, None]:
         """Yield the output for one prompt or conversation as it comes. Closing or dropping the iterator aborts it."""
-        checked = await asyncio.to_thread(self._read_streamed, prompt, sampling_params)
+        options = ChatOptions(
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
+        checked = await asyncio.to_thread(self._read_streamed, prompt, sampling_params, options)
         async with aclosing(self._run(checked, streams=True)) as events:
             async for _, event in events:
                 if isinstance(event, Delta):

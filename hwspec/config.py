@@ -19,6 +19,7 @@ MAX_MODEL_DEPTH = 8  # of an automatic length, when a model drafts
 MAX_TOPK = 16
 REJECTION_TOKENS = 4
 MAX_PROMPT_LOOKUP = 64
+SUFFIX_CORPUS_TOKENS, MIN_CORPUS_TOKENS, MAX_CORPUS_TOKENS = 2**20, 64, 2**28
 GIB = 2**30
 MAX_GIB = 2**20
 
@@ -87,11 +88,12 @@ class SpeculationConfig(Options):
     draft_tensor_parallel_size: int | None = None  # None: the target's if the draft can be split so, else 1
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
+    suffix_corpus_tokens: int | None = None  # of earlier outputs to keep; 0 keeps none
     prefill_token_shift: bool | None = None  # None: True, unless KV is shared
     kv_sharing_mapping: Mapping[int, int] | None = None  # {head layer: target layer}; None: as the head was trained
 
     def __post_init__(self) -> None:
-        self._check_choice("method", None, "draft_model", "ngram", "eagle", "eagle3")
+        self._check_choice("method", None, "draft_model", "ngram", "suffix", "free", "eagle", "eagle3")
         self._check_choice("acceptance", "coupled", "rejection")
         if isinstance(length := self.num_speculative_tokens, str):
             if length != "auto":
@@ -107,6 +109,11 @@ class SpeculationConfig(Options):
         self._check_integer("prompt_lookup_max", self.prompt_lookup_min or 1, MAX_PROMPT_LOOKUP)
         if self.method != "ngram" and (self.prompt_lookup_min or self.prompt_lookup_max):
             raise InvalidInputError("prompt_lookup_min and prompt_lookup_max need method='ngram'")
+        self._check_integer(
+            "suffix_corpus_tokens", MIN_CORPUS_TOKENS if self.suffix_corpus_tokens else 0, MAX_CORPUS_TOKENS
+        )
+        if self.method != "suffix" and self.suffix_corpus_tokens is not None:
+            raise InvalidInputError("suffix_corpus_tokens needs method='suffix'")
         self._check_flags("prefill_token_shift")
         if self.kv_sharing_mapping is not None:
             self._set("kv_sharing_mapping", _layer_mapping(self.kv_sharing_mapping))
@@ -116,6 +123,15 @@ class SpeculationConfig(Options):
         """The depth of a draft, or "auto"."""
         default = REJECTION_TOKENS if self.acceptance == "rejection" else "auto"
         return default if self.num_speculative_tokens is None else self.num_speculative_tokens
+
+    @property
+    def corpus_tokens(self) -> int:
+        return SUFFIX_CORPUS_TOKENS if self.suffix_corpus_tokens is None else self.suffix_corpus_tokens
+
+    @property
+    def model_method(self) -> str | None:
+        """What `method` says of the draft model. A suffix match can go before a model of any kind."""
+        return None if self.method == "suffix" else self.method
 
     @property
     def prompt_lookup(self) -> range:
@@ -132,11 +148,18 @@ class EngineConfig(Options):
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool | None = None  # None: on, if the worker can share blocks
     async_scheduling: bool | None = None  # None: as the executor prefers
+    tool_call_parser: str | None = None  # None: the format of the chat template
+    reasoning_parser: str | None = None  # None: the tags of the chat template or the tokenizer
 
     def __post_init__(self) -> None:
         self._check_integer("seed")
         self._check_integer("num_gpu_blocks_override", 1)
         self._check_flags("enable_prefix_caching", "async_scheduling")
+        for name in ("tool_call_parser", "reasoning_parser"):  # `hwspec.text` knows the names, and checks them
+            if getattr(self, name) == "None":  # as vLLM's flags may have it
+                self._set(name, None)
+        if self.reasoning_parser == "":  # vLLM's way to turn it off
+            self._set("reasoning_parser", "none")
 
 
 def device_bytes(name: str, gib: object) -> int:

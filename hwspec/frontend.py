@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -21,7 +24,9 @@ from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
 from hwspec.options import is_integer, refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams
+from hwspec.text.answers.form import AnswerForm
 from hwspec.text.tokenizer import find_tokenizer
+from hwspec.text.tools.toolset import Toolset, read_toolset
 from hwspec.workers.info import WorkerInfo
 
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -29,6 +34,41 @@ Conversation = Sequence[Mapping[str, Any]]
 ParamsInput = SamplingParams | Sequence[SamplingParams] | None
 Checked = tuple[Prompt, SamplingParams]
 Read = Callable[[object, Room], Prompt]
+Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
+ToolChoice = str | Mapping[str, Any]
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """The arguments of `chat` that say how a conversation becomes a prompt."""
+
+    chat_template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    tools: object = None
+    tool_choice: object = None
+    parallel_tool_calls: bool = True
+    add_special_tokens: bool = False
+
+    def toolset(self) -> Toolset | None:
+        return read_toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
+
+    def for_template(self) -> dict[str, Any]:
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise refusal("chat_template_kwargs", "a dict", self.chat_template_kwargs)
+        options = {
+            "chat_template": self.chat_template,
+            "add_generation_prompt": self.add_generation_prompt and not self.continue_final_message,
+            "continue_final_message": self.continue_final_message,
+            **(self.chat_template_kwargs or {}),
+        }
+        reserved = {"self", "cls", "messages", "room", "tokenizer", "add_special_tokens"}
+        if taken := options.keys() & (reserved | {"tools"} if self.tools else reserved):
+            raise InvalidInputError(f"chat_template_kwargs cannot set {min(taken)!r}")
+        return options
 
 
 class Frontend:
@@ -67,6 +107,8 @@ class Frontend:
             executor.shutdown()
             raise
         self._info, self._reader = engine.info, engine.reader
+        self._constraints = engine.constraints
+        self._has_logged_prediction = False
         self._request_ids = itertools.count()
         self._loop = EngineLoop(engine)
         self._shutdown = weakref.finalize(self, self._loop.shutdown)  # also runs on garbage collection and at exit
@@ -81,42 +123,32 @@ class Frontend:
         return self._read(list(prompts), read, params)
 
     def _read_chats(
-        self, messages: Sequence[Any], params: ParamsInput, unknown: Mapping[str, object], *template: Any
+        self, messages: Sequence[Any], params: ParamsInput, unknown: Mapping[str, object], options: ChatOptions
     ) -> list[Checked]:
         _refuse_arguments(vllm_options.without_no_ops(unknown, vllm_options.OF_CHAT), "chat")
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._read(messages if many else [messages], self._chat_reader(*template), params)
+        return self._read(messages if many else [messages], self._chat_reader(options), params)
 
-    def _read_streamed(self, prompt: object, params: SamplingParams | None) -> list[Checked]:
+    def _read_streamed(self, prompt: object, params: SamplingParams | None, options: ChatOptions) -> list[Checked]:
         read: Read = self._reader.read
         if isinstance(prompt, list | tuple) and not _is_token_ids(prompt):
             if any(isinstance(item, str | list | tuple) for item in prompt):
                 raise InvalidInputError("stream takes one prompt or one conversation; generate takes several")
-            read = partial(self._reader.read_chat, add_generation_prompt=True)
+            read = self._chat_reader(options)
+        elif options != ChatOptions():
+            raise InvalidInputError("tools and chat_template_kwargs need a conversation, not a plain prompt")
         return self._read([prompt], read, params, numbered=False)
 
-    def _chat_reader(
-        self,
-        chat_template: str | None,
-        add_generation_prompt: bool,
-        continue_final_message: bool,
-        chat_template_kwargs: Mapping[str, Any] | None,
-        add_special_tokens: bool = False,
-    ) -> Read:
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise refusal("chat_template_kwargs", "a dict", chat_template_kwargs)
-        options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt and not continue_final_message,
-            "continue_final_message": continue_final_message,
-            **(chat_template_kwargs or {}),
-        }
-        if taken := options.keys() & {"self", "cls", "messages", "room", "tokenizer", "add_special_tokens"}:
-            raise InvalidInputError(f"chat_template_kwargs cannot set {min(taken)!r}")
-        return partial(self._reader.read_chat, add_special_tokens=add_special_tokens, **options)
+    def _chat_reader(self, options: ChatOptions) -> Read:
+        toolset = options.toolset()
+        read = partial(self._reader.read_chat, add_special_tokens=options.add_special_tokens, **options.for_template())
+        return lambda messages, room: read(messages, room, toolset)
 
     def _read(self, inputs: Sequence[object], read: Read, params: ParamsInput, numbered: bool = True) -> list[Checked]:
-        """Check and tokenize all of `inputs`. With `numbered`, an error names the index of its prompt."""
+        """Make all of `inputs` ready to run. With `numbered`, an error names the index of its prompt."""
+        return self._with_grammars(self._tokenize(inputs, read, params, numbered), numbered)
+
+    def _tokenize(self, inputs: Sequence[object], read: Read, params: ParamsInput, numbered: bool) -> list[Checked]:
         self._loop.check_alive()
         each = (
             params
@@ -130,16 +162,31 @@ class Frontend:
         checked = []
         copies: dict[int, SamplingParams] = {}  # by the `id` of what was given, which many prompts may share
         for index, (item, item_params) in enumerate(zip(inputs, each, strict=True)):
-            try:
+            with _naming_prompt(index if numbered else None):
                 if id(item_params) not in copies:
                     copies[id(item_params)] = read_params(item_params, self._reader, self._info)
                 copy = copies[id(item_params)]
                 prompt = read(item, self._reader.room(copy))
                 check_pair(prompt, copy)
-                checked.append((prompt, copy))
-            except InvalidInputError as error:
-                raise type(error)(f"prompt {index}: {error}" if numbered else str(error)) from error.__cause__
+            if copy.structured_outputs:
+                prompt = replace(prompt, form=replace(prompt.form, is_structured=True))
+            checked.append((prompt, copy))
+        if any(copy.prediction for copy in copies.values()):
+            self._note_prediction()
         return checked
+
+    def _with_grammars(self, checked: Sequence[Checked], numbered: bool) -> list[Checked]:
+        constrained: dict[tuple[int, AnswerForm], SamplingParams] = {}
+        for index, (prompt, params) in enumerate(checked):
+            if (id(params), prompt.form) not in constrained:
+                with _naming_prompt(index if numbered else None):
+                    constrained[id(params), prompt.form] = self._constraints.apply(params, prompt.form)
+        return [(prompt, constrained[id(params), prompt.form]) for prompt, params in checked]
+
+    def _note_prediction(self) -> None:
+        if not (self._info.speculation or self._has_logged_prediction):
+            self._has_logged_prediction = True
+            logger.warning("A prediction goes unused without a speculative_config, such as {'method': 'free'}.")
 
     def _requests(
         self, checked: Sequence[Checked], deliver: Callable[[tuple[int, Event]], None], streams: bool
@@ -159,6 +206,14 @@ class Frontend:
 def progress_bar(total: int, wanted: bool) -> tqdm:
     """A progress bar that is shown only on a terminal."""
     return tqdm(total=total, desc="Generating", unit=" prompts", leave=False, disable=None if wanted else True)
+
+
+@contextmanager
+def _naming_prompt(index: int | None) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInputError as error:
+        raise type(error)(str(error) if index is None else f"prompt {index}: {error}") from error.__cause__
 
 
 def _is_token_ids(value: Any) -> bool:

@@ -11,7 +11,17 @@ from hwspec.assembly import assemble
 from hwspec.engine.core import Engine
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
 from hwspec.engine.request import Event
-from hwspec.frontend import Checked, Conversation, Frontend, ParamsInput, PromptInput, progress_bar
+from hwspec.frontend import (
+    ChatOptions,
+    Checked,
+    Conversation,
+    Frontend,
+    ParamsInput,
+    PromptInput,
+    ToolChoice,
+    Tools,
+    progress_bar,
+)
 from hwspec.sampling.params import SamplingParams
 
 
@@ -49,17 +59,34 @@ class LLM(Frontend):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
         template = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
-        return self._complete(self._read_chats(messages, sampling_params, unknown, *template), use_tqdm)
+        options = ChatOptions(*template, tools, tool_choice, parallel_tool_calls)
+        return self._complete(self._read_chats(messages, sampling_params, unknown, options), use_tqdm)
 
     def stream(
-        self, prompt: PromptInput | Conversation, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        tool_choice: ToolChoice | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generator[Delta, None, None]:
         """Yield the output for one prompt or conversation as it comes. Closing or dropping the iterator aborts it."""
-        return self._deltas(self._read_streamed(prompt, sampling_params))
+        options = ChatOptions(
+            chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
+        return self._deltas(self._read_streamed(prompt, sampling_params, options))
 
     def stats(self) -> Stats:
         """Counts since the start, and the cache's use now. Waits for a step in progress."""

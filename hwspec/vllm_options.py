@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 from hwspec.errors import InvalidInputError
@@ -80,8 +82,13 @@ OF_SAMPLING_PARAMS: NoOps = {
     "logits_processors": ([],),
     "output_kind": (),
     "spaces_between_special_tokens": _EITHER,  # only slow tokenizers put any there
-    "structured_outputs": (),
     "use_beam_search": (False,),
+}
+
+OF_STRUCTURED_OUTPUTS: NoOps = {
+    "disable_additional_properties": (False,),
+    "disable_fallback": _EITHER,  # there is one grammar library, and so nothing to fall back to
+    "structural_tag": (),
 }
 
 OF_GENERATE: NoOps = {
@@ -96,7 +103,6 @@ OF_CHAT: NoOps = {
     "lora_request": (),
     "mm_processor_kwargs": ({},),
     "tokenization_kwargs": ({}, {"add_special_tokens": False}),
-    "tools": (),
 }
 
 OF_PROMPT: NoOps = {"mm_processor_kwargs": ({},), "multi_modal_data": ({},), "multi_modal_uuids": ({},)}
@@ -106,7 +112,24 @@ OF_SPECULATIVE_CONFIG: NoOps = {
     "disable_logprobs": (False,),
     "disable_padded_drafter_batch": _EITHER,
     "speculative_token_tree": (),
+    # These are at vLLM's defaults. Here the automatic length and suffix_corpus_tokens do their job.
+    "suffix_decoding_max_cached_requests": (10000,),
+    "suffix_decoding_max_spec_factor": (1,),
+    "suffix_decoding_max_tree_depth": (24,),
+    "suffix_decoding_min_token_prob": (0.1,),
 }
+
+
+class TakesVllmOptions(type):
+    """Lets a constructor take vLLM's other options, which the class's `_vllm_no_ops` lists."""
+
+    def __call__(cls, *args: Any, **fields: Any) -> Any:
+        return super().__call__(*args, **without_no_ops(fields, cls._vllm_no_ops(fields)))  # type: ignore[attr-defined]
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """Otherwise `help` and `inspect` would show that of `__call__`."""
+        return inspect.signature(MethodType(cls.__init__, cls))  # type: ignore[misc]
 
 
 def without_no_ops(given: Mapping[str, Any], no_ops: NoOps) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from hwspec import LLM, BaseExecutor, EngineDeadError, LocalExecutor, SamplingParams
 from hwspec.workers import BaseWorker
-from tests import tiny
+from tests import speaker, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,6 +23,12 @@ def target(tmp_path_factory):
 def draft(tmp_path_factory):
     """The folder of a model that often, but not always, agrees with `target`."""
     return tiny.save(tmp_path_factory.mktemp("draft"), tiny.perturbed(tiny.make_model()))
+
+
+@pytest.fixture(scope="session")
+def tagged(tmp_path_factory):
+    """The folder of a model with a longer context, and with the tags of tool calls in its tokenizer."""
+    return speaker.save(tmp_path_factory.mktemp("tagged"))
 
 
 @pytest.fixture(scope="module")

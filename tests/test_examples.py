@@ -12,7 +12,8 @@ import jsonschema
 import pytest
 import yaml
 
-from hwspec import LLM
+from hwspec import LLM, LocalExecutor
+from tests.speaker import Speaker
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -67,6 +68,15 @@ def test_the_host_proposer_drafts(run, target):
 def test_the_learning_proposer_does_better_the_second_time(run, target):
     first, second = map(int, re.findall(r"accepted (\d+) of", run("learning_proposer.py", target)[1]))
     assert second >= first + 20
+
+
+def test_the_tool_loop_hands_each_result_back(run, tagged, monkeypatch):
+    speaker, call = Speaker(tagged), '<tool_call>{"name": "multiply", "arguments": {"a": 6%s}}</tool_call>'
+    speaker.say("Dry.", call % "", call % ', "b": 7', "Done.")
+    llm = LLM.from_executor(LocalExecutor(speaker), enable_prefix_caching=False)
+    monkeypatch.setattr("hwspec.LLM", lambda model, **options: llm, raising=False)
+    assert re.search(r"Dry.\n.*\n.* -> Error: .*'b'\n.* -> 42\nDone.\n$", run("tool_loop.py")[1])
+    assert "tool: 42" in speaker.prompts[-1]
 
 
 FAKE_BOTO3 = """

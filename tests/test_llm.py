@@ -270,7 +270,7 @@ def test_a_forked_child_gets_an_error_and_not_a_hang(make_llm, monkeypatch):
     ("call", "hint"),
     [
         (lambda llm: llm.generate("a", max_tokens=3), r"pass SamplingParams\(max_tokens="),
-        (lambda llm: llm.chat([], tools=[]), "'tools' is not supported"),
+        (lambda llm: llm.chat([], lora_request="a"), "'lora_request' is not supported"),
         (lambda llm: llm.generate([{"role": "user", "content": "a"}]), "pass the conversation to chat"),
         (lambda llm: llm.stream(["a", "b"]), "stream takes one prompt"),
     ],

@@ -1,9 +1,15 @@
 """A line of `--help` for each option. Types and defaults come from the option dataclasses."""
 
+from hwspec.text.reasoning import PARSERS
+from hwspec.text.tools.formats import FORMATS
+
 HELP = {
     "speculative_config": 'How to speculate, as in vLLM: {"model": NAME} or {"method": "ngram"}, with any other keys.',
     "speculative_model": "The draft model or EAGLE head: a Hub name or a folder.",
-    "speculative_method": "ngram drafts from the text so far. draft_model, eagle and eagle3 are inferred.",
+    "speculative_method": (
+        "ngram drafts from the text so far, suffix from earlier answers too, and free only from a prediction or a "
+        "grammar. draft_model, eagle and eagle3 are inferred."
+    ),
     "speculative_proposer": "Your proposer, as package.module:Class. It may be in this folder. Repeat to stack.",
     "num_speculative_tokens": "How deep to draft in a step, or auto (the default) for whatever is fastest.",
     "n": "Answers for each prompt.",
@@ -29,6 +35,8 @@ HELP = {
     "logprobs": "With --json, the log-probabilities of this many top tokens at each new position.",
     "prompt_logprobs": "The same for the prompt.",
     "speculative": "Whether requests use the draft.",
+    "structured_outputs": 'Hold the answer to a form: {"json": SCHEMA}, or json_object, regex, choice or grammar.',
+    "prediction": "What the answer will mostly be. With speculation it gives drafts.",
     "device": "A name from `hwspec backends`.",
     "model": "Another way to give MODEL.",
     "revision": "A branch, tag or commit on the Hub.",
@@ -50,6 +58,8 @@ HELP = {
     "num_gpu_blocks_override": "Use this many KV blocks.",
     "async_scheduling": "Submit the next step while one runs. On by default through Ray.",
     "enable_prefix_caching": "Reuse the KV of prompts that begin alike. On where the backend can.",
+    "tool_call_parser": "The format of tool calls, if not the chat template's: " + ", ".join(FORMATS) + ".",
+    "reasoning_parser": "The tags of reasoning, if not the model's own: " + ", ".join(PARSERS) + ".",
     "tensor_parallel_size": "Split the model over this many devices.",
     "distributed_executor_backend": "local, or ray, which is the default for several ranks.",
     "step_timeout": "Seconds that a step may take under Ray.",

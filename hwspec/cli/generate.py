@@ -14,7 +14,7 @@ import typer
 from hwspec.bench.prompt_files import Prompt, as_conversation, read_prompts, read_text
 from hwspec.cli import terminal
 from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
-from hwspec.cli.session import NOT_NUMBERS, StreamedAnswer, acceptance_clause, load
+from hwspec.cli.session import StreamedAnswer, acceptance_clause, complain_of, load
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
 
@@ -89,9 +89,10 @@ def _complete_batch(llm: LLM, prompts: list[Any], params: SamplingParams, as_jso
     num_tokens = sum(len(choice.token_ids) for choice in choices)
     line = f"{num_tokens} tokens in {seconds:.2f} s, {num_tokens / seconds:.1f} tokens/s"
     terminal.note(line + acceptance_clause(before, llm.stats()))
-    if failed := any(choice.finish_reason == "error" for choice in choices):
-        terminal.complain(NOT_NUMBERS)
-    return failed
+    errors = dict.fromkeys(choice.error for choice in choices if choice.error)
+    for error in errors:
+        complain_of(error)
+    return bool(errors)
 
 
 def _with_headings(number: int, output: RequestOutput) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import hwspec
 from hwspec.cli import terminal
+from hwspec.engine.outputs import NOT_NUMBERS
 
 if TYPE_CHECKING:
     from hwspec.engine.outputs import Delta, Stats
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from hwspec.llm import LLM
     from hwspec.sampling.params import SamplingParams
 
-NOT_NUMBERS = "the model's logits were not numbers; check the checkpoint, or try --dtype float32"
 OPEN_FILES = 65536
 OBJECTS_PER_COLLECTION = 1_000_000  # the GC threshold while a model loads: more objects than the imports create
 
@@ -50,6 +50,8 @@ def announce(model: str, llm: Frontend) -> None:
         line += f", {info.tensor_parallel_size} ranks"
     if speculation := info.speculation:
         sources = list(speculation.proposers)
+        if speculation.learns_suffixes and speculation.draft:
+            sources.append("suffix")
         if speculation.method != "host":
             sources.append(speculation.draft.config.model if speculation.draft else speculation.method)
         line += f", drafting with {', then '.join(sources)}"
@@ -88,20 +90,20 @@ class StreamedAnswer:
 
     def show(self) -> None:
         before, start = self._llm.stats(), time.perf_counter()
-        times, num_tokens, finish_reason = [], 0, None
+        times, num_tokens, finish_reason, error = [], 0, None, None
         try:
             with closing(self._deltas):
                 for delta in self._deltas:
                     times.append(time.perf_counter())
                     num_tokens += len(delta.token_ids)
-                    finish_reason = delta.finish_reason
+                    finish_reason, error = delta.finish_reason, delta.error
                     self._keep(delta)
                     terminal.write(delta.text)
         finally:
             terminal.write("\n")
-        self.failed = finish_reason == "error"
-        if self.failed:
-            terminal.complain(NOT_NUMBERS)
+        if error:
+            self.failed = True
+            complain_of(error)
             return
         line = f"{num_tokens} tokens, the first after {times[0] - start:.2f} s"
         if times[-1] > times[0]:
@@ -116,6 +118,11 @@ class StreamedAnswer:
             self._stop_string = delta.stop_reason
         elif delta.finish_reason == "stop":
             self._token_ids.pop()
+
+
+def complain_of(error: str) -> None:
+    """Say why an answer ended with the finish_reason "error"."""
+    terminal.complain(f"{error}; check the checkpoint, or try --dtype float32" if error == NOT_NUMBERS else error)
 
 
 def acceptance_clause(before: Stats, after: Stats) -> str:

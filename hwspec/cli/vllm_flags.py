@@ -13,16 +13,14 @@ _OF_SERVER: vllm_options.NoOps = {
     "chat_template_content_format": ("auto",),
     "disable_frontend_multiprocessing": (True, False),
     "disable_uvicorn_access_log": (True, False),
-    "enable_auto_tool_choice": (False,),
+    "enable_auto_tool_choice": (True, False),  # It is always on.
     "enable_prompt_tokens_details": (True, False),
     "enable_request_id_headers": (True, False),
     "lora_modules": (),
-    "reasoning_parser": ("",),
     "response_role": ("assistant",),
     "root_path": (),
     "ssl_certfile": (),
     "ssl_keyfile": (),
-    "tool_call_parser": (),
     "uvicorn_log_level": ("info",),
 }
 NO_OPS = {**vllm_options.OF_LLM, **_OF_SERVER}

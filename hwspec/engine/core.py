@@ -11,18 +11,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hwspec.config import EngineConfig
+from hwspec.engine.choice import Choice
+from hwspec.engine.constraints import Constraints
 from hwspec.engine.drafting.policy import FixedLength
 from hwspec.engine.events import EventQueue
-from hwspec.engine.outputs import Stats
+from hwspec.engine.grammars import GrammarGate
+from hwspec.engine.outputs import NOT_NUMBERS, Stats
 from hwspec.engine.prompts import PromptReader
-from hwspec.engine.request import Choice, Request
+from hwspec.engine.request import Request
 from hwspec.engine.scheduler import Scheduler
 from hwspec.engine.sequence import Sequence
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
 from hwspec.ops.noise import choice_seed
 from hwspec.workers.info import WorkerInfo
-from hwspec.workers.messages import Step, WorkResult
+from hwspec.workers.messages import Step, StepResult, WorkResult
+
+_POLL_SECONDS = 0.001  # between questions to an idle worker that compiles a grammar
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +57,9 @@ class Engine:
 
         self.executor = executor
         self.info = replace(executor.describe(), max_model_len=length, eos_token_ids=_all_eos(info, tokenizer))
-        self.reader = PromptReader(self.info, tokenizer)
+        self.reader = PromptReader(self.info, tokenizer, config)
+        self.constraints = Constraints(self.reader, self.info)
+        self._grammars = GrammarGate(self.constraints.table)
         self.requests: set[Request] = set()  # those not yet finished
         prefix_caching = info.capabilities.prefix_sharing and config.enable_prefix_caching is not False
         self._scheduler = Scheduler(self.info, num_blocks, num_host_blocks, prefix_caching)
@@ -89,10 +96,13 @@ class Engine:
                 cache_salt=request.prompt.cache_salt,
                 caller=request.caller,
             )
-            choice = Choice(request, index, sequence, self.info.eos_token_ids, self.reader.vocabulary)
+            choice = Choice(
+                index, sequence, request.prompt, self.info.eos_token_ids, self.reader.vocabulary, request.streams
+            )
             request.choices.append(choice)
             self._choices[sequence.id] = request, choice
-            self._scheduler.add(sequence)
+            if self._grammars.enter(sequence):
+                self._scheduler.add(sequence)
         request.num_unfinished = params.n
         self.requests.add(request)
 
@@ -101,18 +111,25 @@ class Engine:
         self.requests.discard(request)
         for choice in request.choices:
             if self._choices.pop(choice.sequence.id, None):
-                self._scheduler.remove(choice.sequence)
+                if self._grammars.leave(choice.sequence):
+                    self._scheduler.remove(choice.sequence)
                 self._events.finished(choice.sequence, "abort")
 
     def step(self) -> None:
         """Submit the next step and collect the oldest. With overlap, one stays in flight between calls."""
+        if self._grammars.has_changes and not self._in_flight:
+            self._send_news()  # A grammar that is ready at once then starts with the requests that came with it.
         started = time.perf_counter()
         if scheduled := self._scheduler.schedule():
             self._submit(*scheduled, started)
-        if not self._in_flight:
+        if self._in_flight:
+            if not scheduled or len(self._in_flight) == self._most_in_flight:
+                self._collect()
+        elif self._grammars.is_waiting:
+            time.sleep(_POLL_SECONDS)
+            self._send_news()
+        else:
             self._deliver_events()
-        elif not scheduled or len(self._in_flight) == self._most_in_flight:
-            self._collect()
 
     def wind_down(self) -> None:
         """The last call before the executor shuts down. A proposer hears that the running sequences are aborted."""
@@ -148,7 +165,7 @@ class Engine:
             num_free_blocks=scheduler.pool.num_free,
             num_prefix_query_tokens=self._num_admitted_tokens,
             num_running=scheduler.num_running,
-            num_waiting=scheduler.num_waiting,
+            num_waiting=scheduler.num_waiting + self._grammars.num_held,
         )
 
     def vary(self, depth: int | None = None, overlap: bool | None = None) -> None:
@@ -165,19 +182,28 @@ class Engine:
             request.scheduled_time = request.scheduled_time or started
             self._num_admitted_tokens += len(admit.token_ids)
             self._events.admitted(choice.sequence)
-        if self._events:
-            step = replace(step, events=self._events.take())
+        if (grammars := self._grammars.take_changes()) or self._events:
+            step = replace(step, events=self._events.take(), grammars=grammars)
         self.executor.submit(step)
         self._in_flight.append(_InFlight(step, sequences, started))
 
     def _deliver_events(self) -> None:
-        """Send waiting events in a step of their own. Results come back in order, so none may be in flight."""
         if self._events and not self._in_flight:
-            self.executor.submit(Step(events=self._events.take()))
-            self.executor.collect()
+            self._send_news()
+
+    def _send_news(self) -> None:
+        """Send events and grammars in a step of their own. Results come back in order, so none may be in flight."""
+        self.executor.submit(Step(events=self._events.take(), grammars=self._grammars.take_changes()))
+        self._take_result()
+
+    def _take_result(self) -> StepResult:
+        result = self.executor.collect()
+        for sequence in self._grammars.release(result.ready_grammars):
+            self._scheduler.add(sequence)
+        return result
 
     def _collect(self) -> None:
-        flight, result = self._in_flight.popleft(), self.executor.collect()
+        flight, result = self._in_flight.popleft(), self._take_result()
         waited = time.perf_counter() - flight.started if self._most_in_flight == 1 else None
         self._busy_seconds += result.seconds
         self._scheduler.policy.observe(flight.sequences, flight.step.work, result, waited)
@@ -200,14 +226,15 @@ class Engine:
         self._count_draft(request, result.num_drafted, num_accepted)
         delta = request.extend(choice, result)
         self._events.kept(sequence, delta.token_ids)
-        request.num_kept_tokens += min(num_accepted, len(delta.token_ids))
+        self._count_kept(request, result, min(num_accepted, len(delta.token_ids)))
         self._scheduler.advance(sequence, num_accepted, result.num_draft_computed)
         if not result.token_ids:
             return
         request.first_token_time = request.first_token_time or time.perf_counter()
         if choice.finish_reason:
             del self._choices[sequence.id]
-            self._scheduler.remove(sequence, distrust=choice.finish_reason == "error")
+            self._grammars.leave(sequence)
+            self._scheduler.remove(sequence, distrust=choice.error == NOT_NUMBERS)
             self._events.finished(sequence, choice.finish_reason)
             request.num_unfinished -= 1
         if request.streams:
@@ -233,6 +260,12 @@ class Engine:
         request.num_drafts += 1
         request.num_draft_tokens += num_drafted
         request.num_accepted_tokens += num_accepted
+
+    def _count_kept(self, request: Request, result: WorkResult, num_kept: int) -> None:
+        request.num_kept_tokens += num_kept
+        if result.free_source is not None and result.free_source == self.info.proposer_traits.prediction_source:
+            request.num_predicted_tokens += result.num_drafted
+            request.num_kept_predicted_tokens += num_kept
 
 
 def _all_eos(info: WorkerInfo, tokenizer: Any | None) -> tuple[int, ...]:

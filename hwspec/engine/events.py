@@ -26,7 +26,8 @@ class EventQueue:
     def admitted(self, sequence: Sequence) -> None:
         if self._listens and sequence.params.speculative and sequence.id not in self._open:
             self._open.add(sequence.id)
-            self._events.append(Admitted(sequence.id, tuple(sequence.token_ids), sequence.params.clone()))
+            prompt, params = tuple(sequence.token_ids), sequence.params.clone()
+            self._events.append(Admitted(sequence.id, prompt, params, sequence.cache_salt))
 
     def kept(self, sequence: Sequence, token_ids: Iterable[int]) -> None:
         if sequence.id in self._open and (kept := tuple(token_ids)):

@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+from hwspec.text.answers.parts import Part, ToolCall, calls_of, text_of
+
+NOT_NUMBERS = "the model's logits were not numbers"
 
 
 @dataclass(frozen=True)
@@ -17,21 +22,56 @@ class Logprob:
 Logprobs = dict[int, Logprob]  # by token id: the token in the text, and the most likely ones
 
 
+class _Answer:
+    """`text` is all that the model wrote. In a chat, `parts` splits it, if it can have reasoning or tool calls."""
+
+    text: str
+    parts: list[Part] | None
+
+    @property
+    def content(self) -> str:
+        """The text without reasoning and tool calls."""
+        return self.text if self.parts is None else text_of(self.parts, "content")
+
+    @property
+    def reasoning(self) -> str | None:
+        return text_of(self.parts or (), "reasoning") or None
+
+
 @dataclass(frozen=True)
-class CompletionOutput:
+class CompletionOutput(_Answer):
     """One of a request's `n` choices."""
 
     index: int
     text: str
     token_ids: list[int]  # an ending EOS or stop token included
-    finish_reason: str | None  # "stop", "length", or "error" when the logits were not numbers
+    finish_reason: str | None  # "stop", "length", or "error" when no token could be chosen
     stop_reason: int | str | None  # the stop token or string; None for EOS
     cumulative_logprob: float | None  # None unless `logprobs` was asked for
     logprobs: list[Logprobs] | None
+    parts: list[Part] | None = None
+    error: str | None = None  # the cause, with the finish_reason "error"
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return calls_of(self.parts or ())
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a message, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if reasoning := self.reasoning:
+            message["reasoning_content"] = reasoning
+        if calls := self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in calls
+            ]
+        return message
 
 
 @dataclass(frozen=True)
-class Delta:
+class Delta(_Answer):
     """What a step added to one choice of a streamed request. The last delta of a choice has a `finish_reason`."""
 
     index: int
@@ -41,6 +81,8 @@ class Delta:
     finish_reason: str | None
     stop_reason: int | str | None
     prompt_logprobs: list[Logprobs | None] | None = None  # if asked for, in the first delta of choice 0
+    parts: list[Part] | None = None
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +97,9 @@ class RequestMetrics:
     num_accepted_tokens: int
     num_kept_tokens: int = 0  # the accepted tokens that are in the output, and not past its end
     scheduled_time: float = 0.0  # when it left the queue
+    num_predicted_tokens: int = 0  # the draft tokens that came from `SamplingParams.prediction`
+    num_kept_predicted_tokens: int = 0
+    num_reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

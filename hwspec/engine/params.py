@@ -11,6 +11,7 @@ from hwspec.sampling.params import SamplingParams, TokenRules, checked_copy, rul
 from hwspec.workers.info import WorkerInfo
 
 MAX_CHOICE_TOKENS = 2**24  # limits n times the prompt's length, since each choice has its own copy of the prompt
+_PREDICTED_CHARS_PER_TOKEN = 16  # A prediction is cut to this many characters for each token of max_model_len.
 
 
 def read_params(given: object, reader: PromptReader, info: WorkerInfo) -> SamplingParams:
@@ -20,7 +21,11 @@ def read_params(given: object, reader: PromptReader, info: WorkerInfo) -> Sampli
     reader.check_ids("logit_bias", list(params.logit_bias or ()))
     if params.allowed_token_ids:
         params.allowed_token_ids = reader.check_ids("allowed_token_ids", params.allowed_token_ids)
-    set_rules(params, TokenRules(info.eos_token_ids, _bad_words(params, reader), _stop_string_tokens(params, reader)))
+    words, prediction = (
+        (_bad_words(params, reader), _stop_string_tokens(params, reader)),
+        _prediction(params, reader, info),
+    )
+    set_rules(params, TokenRules(info.eos_token_ids, *words, prediction=prediction))
     _check_that_a_token_is_left(params)
     return params
 
@@ -55,6 +60,15 @@ def _stop_string_tokens(params: SamplingParams, reader: PromptReader) -> frozens
     vocabulary = reader.encoder("a stop string").vocabulary
     spelled = {text for stop in params.stop for text in vocabulary.special_pattern.findall(stop)}
     return frozenset(vocabulary.special_ids[text] for text in spelled)
+
+
+def _prediction(params: SamplingParams, reader: PromptReader, info: WorkerInfo) -> tuple[int, ...]:
+    """It only gives drafts, so nothing in its text is a fault."""
+    if not (params.prediction and params.speculative and info.speculation):
+        return ()
+    text = params.prediction[: _PREDICTED_CHARS_PER_TOKEN * info.max_model_len].encode(errors="replace").decode()
+    token_ids = reader.encoder("prediction").encode(text)
+    return reader.check_ids("prediction", [token for token in token_ids if token < info.vocab_size])
 
 
 def _check_that_a_token_is_left(params: SamplingParams) -> None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NotRequired, TypedDict
 
 from hwspec import vllm_options
+from hwspec.config import EngineConfig
 from hwspec.engine.embeds import read_embeds
 from hwspec.errors import InvalidInputError, PromptTooLongError
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams, token_id_tuple
-from hwspec.text.chat import ChatTemplate
+from hwspec.text.answers.form import AnswerForm
+from hwspec.text.conversations import Renderer
 from hwspec.text.encoder import Encoder
-from hwspec.text.typed_tokens import ChatText, TypedTokenFinder
+from hwspec.text.tools.toolset import Toolset
 from hwspec.text.vocabulary import Vocabulary
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import PromptEmbeds
@@ -46,6 +49,7 @@ class Prompt:
     cache_salt: str | None = None  # only prompts with the same salt share blocks
     is_continued: bool = True  # False if the output is a message of its own, with no space from the prompt before it
     is_truncated: bool = False
+    form: AnswerForm = field(default_factory=AnswerForm)
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,14 @@ class Room:
 class PromptReader:
     """Checks and tokenizes prompts and conversations. Nothing that passes here can fail in the engine."""
 
-    def __init__(self, info: WorkerInfo, tokenizer: Any | None) -> None:
+    def __init__(self, info: WorkerInfo, tokenizer: Any | None, config: EngineConfig | None = None) -> None:
         self._info, self._tokenizer = info, tokenizer
         self._ids = list(range(info.vocab_size))
         self.vocabulary: Vocabulary | None = None
         if tokenizer is not None:
             self.vocabulary = Vocabulary(tokenizer)
-            self._encoder, self._typed_tokens = Encoder(tokenizer, self.vocabulary), TypedTokenFinder(self.vocabulary)
+            self._encoder = Encoder(tokenizer, self.vocabulary)
+            self._renderer = Renderer(tokenizer, self.vocabulary, config or EngineConfig())
 
     def tokenizer(self, needed_for: str) -> Any:
         if self._tokenizer is None:
@@ -112,12 +117,25 @@ class PromptReader:
         return replace(checked, cache_salt=salt)
 
     def read_chat(
-        self, messages: object, room: Room | None = None, *, add_special_tokens: bool = False, **template_options: Any
+        self,
+        messages: object,
+        room: Room | None = None,
+        toolset: Toolset | None = None,
+        /,
+        *,
+        add_special_tokens: bool = False,
+        **template_options: Any,
     ) -> Prompt:
         """A conversation, through the tokenizer's chat template, which itself writes BOS and other special tokens."""
-        chat = self._render(messages, room := room or self.room(), template_options)
+        tokenizer, room = self.tokenizer("chat"), room or self.room()
+        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+            raise refusal("a conversation", "a non-empty list of {'role': ..., 'content': ...}", messages)
+        if not (template_options.get("chat_template") or tokenizer.chat_template):
+            raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
+        check_size = partial(self._check_size, room=room, noun="the conversation")
+        chat, form = self._renderer.render(messages, toolset, template_options, check_size)
         prompt = self._read_text(chat.text, chat.typed, room, add_special_tokens=add_special_tokens)
-        return replace(prompt, is_continued=bool(template_options.get("continue_final_message")))
+        return replace(prompt, is_continued=bool(template_options.get("continue_final_message")), form=form)
 
     def check_ids(self, where: str, token_ids: Sequence[int]) -> tuple[int, ...]:
         """The same ids as objects that all requests share, which takes a fifth of the memory."""
@@ -126,17 +144,6 @@ class PromptReader:
             token = next(token for token in token_ids if not 0 <= token < size)
             raise InvalidInputError(f"token id {token} in {where} is outside the vocabulary of {size}")
         return tuple(map(self._ids.__getitem__, token_ids))
-
-    def _render(self, messages: object, room: Room, template_options: Mapping[str, Any]) -> ChatText:
-        tokenizer = self.tokenizer("chat")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise refusal("a conversation", "a non-empty list of {'role': ..., 'content': ...}", messages)
-        if not (template_options.get("chat_template") or tokenizer.chat_template):
-            raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
-        template = ChatTemplate.of(tokenizer, **template_options)
-        fitted, text = template.fit(messages)
-        self._check_size(text, room, "the conversation")
-        return self._typed_tokens.find(template, fitted, text)
 
     def _read_text(self, text: str, typed: frozenset[int] | None, room: Room, *, add_special_tokens: bool) -> Prompt:
         """`typed` is None for a plain prompt."""

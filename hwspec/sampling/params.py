@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from types import MethodType
 from typing import Any, ClassVar, Self
 
 from hwspec import vllm_options
 from hwspec.errors import InvalidInputError
 from hwspec.options import Options, is_integer, refusal, refuse_unknown
+from hwspec.sampling.grammars.compiler import Grammar
+from hwspec.sampling.grammars.params import StructuredOutputsParams, checked_structure
 
 MAX_CHOICES = 16384
 MAX_LOGPROBS = 256
@@ -22,6 +22,7 @@ MAX_STOP_STRING_CHARS = 4096
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARS = 256
 MAX_LOGIT_BIAS = 1e9
+MAX_PREDICTION_CHARS = 2**20
 # Lower temperatures count as greedy: dividing by them could overflow, and noise would only break exact ties.
 GREEDY_BELOW = 1e-6
 
@@ -33,23 +34,13 @@ class TokenRules:
     eos_token_ids: tuple[int, ...] = ()  # the tokenizer's own included, which a worker does not know
     bad_words: tuple[tuple[int, ...], ...] = ()  # the tokens of each way to write a bad word
     stop_string_tokens: frozenset[int] = frozenset()  # the special tokens that are spelled out in a stop string
-
-
-class _TakesVllmOptions(type):
-    """Lets the constructor take vLLM's other options, where their values ask for nothing."""
-
-    def __call__(cls, *args: Any, **fields: Any) -> Any:
-        no_ops = {**vllm_options.OF_SAMPLING_PARAMS, "best_of": (fields.get("n", 1),)}
-        return super().__call__(*args, **vllm_options.without_no_ops(fields, no_ops))
-
-    @property
-    def __signature__(cls) -> inspect.Signature:
-        """Otherwise `help` and `inspect` would show that of `__call__`."""
-        return inspect.signature(MethodType(cls.__init__, cls))  # type: ignore[misc]
+    special_stop_tokens: tuple[int, ...] = ()  # those of `stop_token_ids` that have no text, which no grammar knows
+    grammar: Grammar | None = None
+    prediction: tuple[int, ...] = ()
 
 
 @dataclass(kw_only=True)
-class SamplingParams(Options, metaclass=_TakesVllmOptions):
+class SamplingParams(Options, metaclass=vllm_options.TakesVllmOptions):
     """How to choose a request's tokens and when to stop. Names and defaults follow vLLM's; see `docs/api.md`.
 
     >>> params = SamplingParams(temperature=0.7, seed=1)
@@ -83,6 +74,8 @@ class SamplingParams(Options, metaclass=_TakesVllmOptions):
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
     speculative: bool = True
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None  # never a dict once checked
+    prediction: str | None = None  # what the answer will mostly be; it only gives drafts
 
     def __post_init__(self) -> None:
         self._check_integer("n", 1, MAX_CHOICES)
@@ -108,6 +101,13 @@ class SamplingParams(Options, metaclass=_TakesVllmOptions):
         if self.truncate_prompt_tokens == 0:
             raise refusal("truncate_prompt_tokens", "an integer of at least 1, or -1", 0)
         self._check_integer("truncate_prompt_tokens", -1)
+        self._set("structured_outputs", checked_structure(self.structured_outputs))
+        if not isinstance(self.prediction, str | None) or len(self.prediction or "") > MAX_PREDICTION_CHARS:
+            raise refusal("prediction", f"a string of at most {MAX_PREDICTION_CHARS:,} characters", self.prediction)
+
+    @staticmethod
+    def _vllm_no_ops(given: Mapping[str, Any]) -> vllm_options.NoOps:
+        return {**vllm_options.OF_SAMPLING_PARAMS, "best_of": (given.get("n", 1),)}
 
     def __setattr__(self, name: str, value: object) -> None:
         """A misspelled field is refused, since setting it would change nothing."""
@@ -126,7 +126,7 @@ class SamplingParams(Options, metaclass=_TakesVllmOptions):
         """A copy that can be changed without changing this one."""
         twin = copy.copy(self)
         for name in self.names():
-            twin._set(name, copy.copy(getattr(self, name)))
+            twin._set(name, (copy.deepcopy if name == "structured_outputs" else copy.copy)(getattr(self, name)))
         return twin
 
     @property
@@ -193,9 +193,7 @@ def _bad_words(words: object) -> tuple[str, ...]:
 
 
 def _hashable(value: object) -> object:
-    if isinstance(value, Mapping):
-        return frozenset(value.items())
-    if isinstance(value, set):
+    if isinstance(value, Mapping | set):
         return frozenset(value)
     return tuple(value) if isinstance(value, list) else value
 

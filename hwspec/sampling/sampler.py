@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import IntFlag, auto
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,7 +13,10 @@ from torch import Tensor
 
 from hwspec.ops.base import Ops
 from hwspec.sampling.bad_words import BadWords
+from hwspec.sampling.grammars.cursor import Cursor, mask_bytes
 from hwspec.sampling.params import SamplingParams, rules_of
+
+NO_TOKEN_LEFT = -2  # in place of a token, where a grammar and the other settings allow none
 
 
 class Stage(IntFlag):
@@ -22,6 +25,7 @@ class Stage(IntFlag):
     BIAS = auto()
     MIN_TOKENS = auto()
     BAD_WORDS = auto()
+    GRAMMAR = auto()
     PENALTIES = auto()
     NOISE = auto()
     MIN_P = auto()
@@ -71,6 +75,7 @@ class Sampler:
         self._endings = lazy_zeros((count, vocab_size), "bool", device)
         self._bad_words = BadWords(count, device, upload)
         self._last_bias: tuple[SamplingParams, Tensor] | None = None
+        self.cursors: dict[int, Cursor] = {}  # by slot, on rank 0; the other ranks take its tokens, and need no mask
 
     def admit(self, slot: int, params: SamplingParams, seed: int, num_prompt_tokens: int, first_seen: int = 0) -> None:
         """Tokens before `first_seen` are placeholders, which no penalty counts."""
@@ -93,6 +98,11 @@ class Sampler:
         if (previous | stages) & Stage.BAD_WORDS:
             self._bad_words.admit(slot, [word for word in rules_of(params).bad_words if len(word) > 1])
 
+    def constrain(self, slot: int, cursor: Cursor) -> None:
+        """Hold a slot that was just admitted to a grammar."""
+        self.cursors[slot] = cursor
+        self._stages[slot] |= Stage.GRAMMAR
+
     def stages(self, slots: np.ndarray) -> Stage:
         return Stage(int(np.bitwise_or.reduce(self._stages[slots])))
 
@@ -111,6 +121,8 @@ class Sampler:
             )
         if Stage.BAD_WORDS in rows.stages:
             scores = self._bad_words.ban(scores, rows.slots, partial(self._output_before, rows, first_output))
+        if Stage.GRAMMAR in rows.stages:
+            scores = scores + self._grammar_bias(rows, first_output)
         if Stage.PENALTIES in rows.stages:
             anywhere, in_output = self._occurrences(rows, first_seen, first_output)
             scores = torch.where(
@@ -132,6 +144,13 @@ class Sampler:
             # Without noise the seeds are not read, so any tensor will do.
             return self._ops.sample(scores, None, rows.slots, rows.positions)
         return self._ops.sample(scores, self.noisy(rows), self.seeds(rows, stream), rows.positions)
+
+    def with_dead_ends(self, tokens: Tensor, logits: Tensor, rows: Rows) -> Tensor:
+        """`tokens`, with `NO_TOKEN_LEFT` for each -1 that is not the fault of the logits."""
+        if Stage.GRAMMAR not in rows.stages or min(tokens.tolist()) >= 0:
+            return tokens
+        has_grammar = self._upload(torch.tensor([slot in self.cursors for slot in rows.slots.tolist()]))
+        return tokens.masked_fill((tokens < 0) & has_grammar & logits.amax(dim=1).isfinite(), NO_TOKEN_LEFT)
 
     def noisy(self, rows: Rows) -> Tensor:
         """[N] bool: False for greedy rows."""
@@ -164,6 +183,29 @@ class Sampler:
             places = torch.where(depths < 0, places, known[:, None] + nodes)
         tokens = self._history[rows.slots[:, None], places.clamp(0, self._history.shape[1] - 1)]
         return torch.where(is_output, tokens, -1)
+
+    def _grammar_bias(self, rows: Rows, first_output: Tensor) -> Tensor:
+        """[N, V]: -inf for each token that a row's grammar forbids after its draft tokens, and otherwise 0."""
+        cursors = [self.cursors.get(slot) for slot in rows.slots.tolist()]
+        depths = [
+            at - cursor.length if cursor else 0 for cursor, at in zip(cursors, rows.positions.tolist(), strict=True)
+        ]
+        recent: list[list[int]] = [[]] * len(cursors)
+        if deepest := max(depths):
+            distances = torch.arange(deepest, 0, -1, device=rows.slots.device)
+            recent = self._output_before(rows, first_output, distances).tolist()
+        everything, masks = b"\xff" * mask_bytes(self.vocab_size), bytearray()
+        for cursor, depth, tokens in zip(cursors, depths, recent, strict=True):
+            # After a forbidden draft token the row's choice is never used.
+            masks += (cursor and cursor.mask(tokens[deepest - depth :])) or everything
+        on_device = self._upload(torch.frombuffer(masks, dtype=torch.uint8))
+        bias = self._bias_of_byte.index_select(0, on_device.int())
+        return bias.view(len(cursors), -1)[:, : self.vocab_size]
+
+    @cached_property
+    def _bias_of_byte(self) -> Tensor:
+        """[256, 8]: 0 where a bit is set, and -inf where it is not."""
+        return self._upload((torch.arange(256)[:, None] >> torch.arange(8) & 1).float().log())
 
     def _bias_row(self, params: SamplingParams) -> Tensor:
         """[V]: `logit_bias`, and -inf for the tokens that are never allowed.

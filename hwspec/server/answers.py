@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,41 +16,79 @@ from hwspec.server.formats import Format, PromptRows
 from hwspec.server.protocol import Generation
 
 MAX_ANSWER_BYTES = 192 * 2**20  # of a whole answer, or of what a stream repeats of its prompts
+_DATA = b"data: "
 
 
-class Answer:
-    """One response. The choices of prompt i are numbered from i times n.
+class Answer(ABC):
+    """One response in one API. Every API gets the same deltas, and only writes them down in its own way.
 
-    A method that returns a number returns the bytes that the answer holds more than before.
+    A method that returns a number returns the bytes that the answer holds more than before. A chunk is a server-sent
+    event, without the empty line after it.
     """
 
+    def __init__(self) -> None:
+        self.num_prompt_tokens = self.num_new_tokens = 0
+        self._num_cached = self._num_reasoning_tokens = 0
+
+    def add_prompts(self, prompts: Sequence[Prompt]) -> int:
+        """It may run on any thread."""
+        self.num_prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        return 0
+
+    def add_prompt_logprobs(self, prompt: int, token_ids: Sequence[int], rows: PromptRows) -> int:
+        """It must come before the prompt's first delta, and may run on any thread."""
+        return 0
+
+    def add_output(self, output: RequestOutput) -> None:
+        self._num_cached += output.num_cached_tokens
+        self._num_reasoning_tokens += output.metrics.num_reasoning_tokens
+
+    @abstractmethod
+    def add_delta(self, prompt: int, delta: Delta) -> int:
+        """For a whole answer."""
+
+    @abstractmethod
+    def whole(self) -> Pieces: ...
+
+    @abstractmethod
+    def chunks(self, prompt: int, delta: Delta) -> list[Pieces]:
+        """For a stream."""
+
+    @abstractmethod
+    def last_chunks(self, error: ApiError | None) -> list[Pieces]:
+        """At least one."""
+
+
+class ChoicesAnswer(Answer):
+    """A completion or a chat completion. The choices of prompt i are numbered from i times n."""
+
     def __init__(self, body: Generation, model: str, format: Format) -> None:
+        super().__init__()
+        self._has_prediction = body.prediction is not None
         self._format, self._n, self._returns_ids = format, body.n, body.return_token_ids
         self._usage_options = body.stream_options
         self._common = {"id": f"{format.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._started: set[int] = set()
         self._choices: dict[int, GrowingObject] = {}  # of a whole answer
         self._num_bytes = 0  # as it will be sent
-        self.num_prompt_tokens = self.num_new_tokens = 0
-        self._num_cached = self._num_drafted = self._num_kept = 0
+        self._num_drafted = self._num_kept = 0
 
     def add_prompts(self, prompts: Sequence[Prompt]) -> int:
-        """It may run on any thread."""
-        self.num_prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        super().add_prompts(prompts)
         return sum(self._count(self._format.add_prompt(*each), self._n) for each in enumerate(prompts))
 
     def add_prompt_logprobs(self, prompt: int, token_ids: Sequence[int], rows: PromptRows) -> int:
-        """It must come before the prompt's first delta, and may run on any thread."""
         size = self._format.add_prompt_logprobs(prompt, token_ids, rows)
         return self._count(size, self._n if prompt in self._format.openings else 1)
 
     def add_output(self, output: RequestOutput) -> None:
-        self._num_cached += output.num_cached_tokens
-        self._num_drafted += output.metrics.num_draft_tokens
-        self._num_kept += output.metrics.num_kept_tokens
+        """Without a prediction, all drafts count as predicted."""
+        super().add_output(output)
+        metrics = output.metrics
+        self._num_drafted += metrics.num_predicted_tokens if self._has_prediction else metrics.num_draft_tokens
+        self._num_kept += metrics.num_kept_predicted_tokens if self._has_prediction else metrics.num_kept_tokens
 
     def add_delta(self, prompt: int, delta: Delta) -> int:
-        """For a whole answer."""
         fields = self._choice(prompt, delta)
         if fields["index"] not in self._choices:
             self._choices[fields["index"]] = self._opening(prompt)
@@ -60,13 +99,19 @@ class Answer:
         return self._join(head, [self._choices[index] for index in range(len(self._choices))], with_extras=True)
 
     def chunks(self, prompt: int, delta: Delta) -> list[Pieces]:
-        """For a stream."""
+        deltas = [delta]
         if self._format.opens_with_empty_chunk and self._index(prompt, delta) not in self._started:
-            return [self._chunk(prompt, Delta(delta.index, "", [], [], None, None)), self._chunk(prompt, delta)]
-        return [self._chunk(prompt, delta)]
+            deltas.insert(0, Delta(delta.index, "", [], [], None, None, parts=delta.parts and []))
+        return [[_DATA, *self._chunk(prompt, each)] for each in deltas]
 
-    def last_chunks(self) -> list[Pieces]:
-        return [self._join(self._chunk_head(self._usage()), [], False)] if self._usage_options.include_usage else []
+    def last_chunks(self, error: ApiError | None) -> list[Pieces]:
+        chunks: list[Pieces] = []
+        if error:
+            chunks.append([error.body()])
+        elif self._usage_options.include_usage:
+            chunks.append(self._join(self._chunk_head(self._usage()), [], False))
+        chunks.append([b"[DONE]"])
+        return [[_DATA, *chunk] for chunk in chunks]
 
     def _chunk(self, prompt: int, delta: Delta) -> Pieces:
         opens_answer = not self._started
@@ -96,7 +141,7 @@ class Answer:
         self._started.add(index)
         self.num_new_tokens += len(delta.token_ids)
         choice = {"index": index, **self._format.fields(prompt, index, delta, is_first)}
-        choice["finish_reason"] = delta.finish_reason
+        choice["finish_reason"] = self._format.finish_reason(index, delta)
         if delta.finish_reason:
             choice["stop_reason"] = delta.stop_reason
         if self._returns_ids:
@@ -128,5 +173,6 @@ class Answer:
             "completion_tokens_details": {
                 "accepted_prediction_tokens": self._num_kept,
                 "rejected_prediction_tokens": self._num_drafted - self._num_kept,
+                **({"reasoning_tokens": self._num_reasoning_tokens} if self._num_reasoning_tokens else {}),
             },
         }

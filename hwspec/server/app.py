@@ -17,8 +17,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hwspec import __version__
 from hwspec.errors import EngineDeadError, InvalidInputError
+from hwspec.server.adapters.messages_request import CountTokensRequest, MessagesRequest
+from hwspec.server.adapters.responses_request import ResponsesRequest
 from hwspec.server.body import Body
-from hwspec.server.errors import ApiError
+from hwspec.server.errors import ANTHROPIC_PATH, ApiError
 from hwspec.server.exchange import Recorder
 from hwspec.server.gate import Call, Gate
 from hwspec.server.metrics import ResponseCounts, Scraper
@@ -54,6 +56,21 @@ class Error(BaseModel):
 
 class ErrorBody(BaseModel):
     error: Error
+
+
+class AnthropicError(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicErrorBody(BaseModel):
+    type: str
+    error: AnthropicError
+
+
+_ANTHROPIC_ERRORS: dict[int | str, dict[str, Any]] = {
+    status: {"model": AnthropicErrorBody} for status in ("4XX", "5XX")
+}
 
 
 class _Sent(Response):
@@ -124,6 +141,25 @@ def _make_api(status: Status, counts: ResponseCounts) -> FastAPI:
         """Answer a conversation."""
         return _Sent(partial(service().generate, ChatRequest))
 
+    @app.post("/v1/responses", openapi_extra=_schema_of_route(ResponsesRequest))
+    async def responses() -> Response:
+        """Answer a conversation, in OpenAI's Responses API. Nothing is stored."""
+        return _Sent(partial(service().generate, ResponsesRequest))
+
+    @app.post(ANTHROPIC_PATH, openapi_extra=_schema_of_route(MessagesRequest), responses=_ANTHROPIC_ERRORS)
+    async def messages() -> Response:
+        """Answer a conversation, in Anthropic's Messages API."""
+        return _Sent(partial(service().generate, MessagesRequest))
+
+    @app.post(
+        f"{ANTHROPIC_PATH}/count_tokens",
+        openapi_extra=_schema_of_route(CountTokensRequest),
+        responses=_ANTHROPIC_ERRORS,
+    )
+    async def count_tokens() -> Response:
+        """The number of tokens that a conversation has as a prompt."""
+        return _Sent(partial(service().convert, CountTokensRequest))
+
     @app.post("/tokenize", openapi_extra=_schema_of_route(TokenizeRequest))
     async def tokenize() -> Response:
         """The token ids of a prompt or a conversation."""
@@ -162,7 +198,15 @@ def _make_api(status: Status, counts: ResponseCounts) -> FastAPI:
         text = await scraper.scrape(service().metrics.registry, counts.counter)
         return Response(text, media_type=CONTENT_TYPE)
 
-    kinds = CompletionRequest, ChatRequest, TokenizeRequest, DetokenizeRequest
+    kinds = (
+        CompletionRequest,
+        ChatRequest,
+        ResponsesRequest,
+        MessagesRequest,
+        CountTokensRequest,
+        TokenizeRequest,
+        DetokenizeRequest,
+    )
     _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=SCHEMA_REFERENCE)
     app.openapi()["components"]["schemas"] |= schemas["$defs"]  # FastAPI keeps this dict, and serves it
     return app
@@ -173,7 +217,9 @@ def _schema_of_route(kind: type[Body]) -> dict[str, Any]:
     body = {"schema": {"$ref": SCHEMA_REFERENCE.format(model=kind.__name__)}}
     return {
         "requestBody": {"required": True, "content": {"application/json": body}},
-        "responses": {"200": {"content": {"text/event-stream": {}}}} if issubclass(kind, Generation) else {},
+        "responses": {"200": {"content": {"text/event-stream": {}}}}
+        if issubclass(kind, Generation | ResponsesRequest | MessagesRequest)
+        else {},
     }
 
 
@@ -181,4 +227,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path']}: {error.detail}"
         error = ApiError(error.status_code, message, headers=error.headers)
-    return ApiError.of(error).response()
+    return ApiError.of(error).response(request.scope["path"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -12,7 +12,7 @@ from hwspec.server.errors import ApiError
 
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 
-# Fields that are accepted and ignored, since they cannot change the answer.
+# On a route that has no field of the name, these are accepted and ignored, since they cannot change the answer.
 _IGNORED = frozenset(
     """metadata parallel_tool_calls prediction prompt_cache_key prompt_cache_options prompt_cache_retention
     safety_identifier service_tier spaces_between_special_tokens store user""".split()  # noqa: SIM905
@@ -32,6 +32,11 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+}
+_ADVICE = {
+    "functions": "use 'tools'",
+    "function_call": "use 'tool_choice'",
+    **{f"guided_{kind}": f"use 'structured_outputs' with {kind!r}" for kind in ("json", "regex", "choice", "grammar")},
 }
 
 
@@ -57,6 +62,10 @@ class Body(JsonObject):
 
     model_config = ConfigDict(extra="forbid")
 
+    ignored: ClassVar[frozenset[str]] = _IGNORED
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = _UNSUPPORTED
+    advice: ClassVar[Mapping[str, str]] = _ADVICE
+
     model: str | None = None
 
     @classmethod
@@ -65,9 +74,9 @@ class Body(JsonObject):
             if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:  # or pydantic may build an error for each
                 raise ApiError(400, f"{name} may have at most {MAX_LISTED_TOKENS} entries", name)
             return True
-        if name in _IGNORED or value in _UNSUPPORTED.get(name, ()):
+        if name in cls.ignored or value in cls.unsupported.get(name, ()):
             return False
         name = name[:100]
-        nearest = [] if name in _UNSUPPORTED else difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
-        hint = f"did you mean {nearest[0]!r}?" if nearest else "remove it"
+        nearest = [] if name in cls.unsupported else difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.8)
+        hint = cls.advice.get(name) or (f"did you mean {nearest[0]!r}?" if nearest else "remove it")
         raise ApiError(400, f"the field {name!r} is not supported; {hint}", name, "unsupported_parameter")

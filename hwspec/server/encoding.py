@@ -12,7 +12,8 @@ from typing import Any
 
 # The fields whose values are joined, and not replaced, when they are added again. Each is a string or a list.
 _JOINED = frozenset(
-    ("text", "content", "token_ids", "tokens", "token_logprobs", "top_logprobs", "text_offset", "prompt_logprobs")
+    """text content reasoning reasoning_content tool_calls token_ids tokens token_logprobs top_logprobs text_offset
+    prompt_logprobs""".split()  # noqa: SIM905
 )
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode

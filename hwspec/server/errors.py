@@ -1,16 +1,20 @@
-"""Failures in the shape that OpenAI's clients read."""
+"""Failures in the shapes that OpenAI's and Anthropic's clients read."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.responses import Response
 
 from hwspec.errors import EngineDeadError, InvalidInputError, PromptTooLongError
 
 MAX_MESSAGE_CHARS = 2000  # a message may quote the request
+ANTHROPIC_PATH = "/v1/messages"
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 413: "request_too_large"}
 
 
 @dataclass(eq=False)
@@ -37,10 +41,14 @@ class ApiError(Exception):
         return ApiError(500, "the server failed on this request; its log has the cause")
 
     def body(self) -> bytes:
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         error = {"message": self.message[:MAX_MESSAGE_CHARS], "type": kind, "param": self.param, "code": self.code}
         return json.dumps({"error": error}).encode()
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, self.headers, "application/json")
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message[:MAX_MESSAGE_CHARS]}}
+
+    def response(self, path: str) -> Response:
+        body = json.dumps(self.for_anthropic()).encode() if path.startswith(ANTHROPIC_PATH) else self.body()
+        return Response(body, self.status, self.headers, "application/json")

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from hwspec.engine.outputs import Delta, Logprobs
 from hwspec.engine.prompts import Prompt
 from hwspec.server import logprobs
+from hwspec.server.chat_messages import MessageWriter
 from hwspec.server.encoding import GrowingObject
 from hwspec.server.logprobs import Offsets, Speller
 from hwspec.server.protocol import ChatRequest, CompletionRequest, Generation
@@ -43,6 +46,9 @@ class Format(ABC):
     @abstractmethod
     def fields(self, prompt: int, index: int, delta: Delta, is_first: bool) -> dict[str, Any]:
         """The text and logprobs that a delta adds to a choice."""
+
+    def finish_reason(self, index: int, delta: Delta) -> str | None:
+        return delta.finish_reason
 
     def _add_listed(self, target: GrowingObject, token_ids: Sequence[int], rows: PromptRows) -> int:
         """Add the field `prompt_logprobs`, if it was asked for."""
@@ -101,6 +107,7 @@ class ChatFormat(Format):
     def __init__(self, body: ChatRequest, speller: Speller) -> None:
         super().__init__(body, speller)
         self._top = body.top_logprobs if body.logprobs else None
+        self._messages = defaultdict[int, MessageWriter](partial(MessageWriter, body.stream))  # by choice
         self._message_field = "delta" if body.stream else "message"
         # The openai client's stream helper counts the logprobs in the first chunk of a later choice twice.
         self.opens_with_empty_chunk = body.logprobs and body.n > 1
@@ -112,8 +119,16 @@ class ChatFormat(Format):
         scores = None
         if self._top is not None:
             scores = logprobs.for_chat(self._speller, delta.token_ids, delta.logprobs or [], self._top)
-        message = {"role": "assistant", "content": delta.text, "refusal": None} if is_first else {"content": delta.text}
+        message: dict[str, Any] = (
+            {"content": delta.text} if delta.parts is None else self._messages[index].fields(delta)
+        )
+        if is_first:
+            message = {"role": "assistant", **message, "refusal": None}
         return {self._message_field: message, "logprobs": scores}
+
+    def finish_reason(self, index: int, delta: Delta) -> str | None:
+        has_calls = delta.finish_reason == "stop" and delta.parts is not None and self._messages[index].has_calls
+        return "tool_calls" if has_calls else delta.finish_reason
 
 
 def _parts(rows: PromptRows) -> Iterator[slice]:

@@ -81,7 +81,7 @@ class Gate:
             call.drop_body()
             call.answer_claim.release()
         if refusals and exchange.status is None:
-            await refusals[0].response()(scope, receive, send)
+            await refusals[0].response(scope["path"])(scope, receive, send)
         elif not exchange.is_complete:
             exchange.connection.abort()
             await asyncio.sleep(0)  # Otherwise uvicorn would not know yet, and would log an unfinished response.
@@ -94,7 +94,7 @@ class Gate:
             if scope["method"] == "POST" and path in self._paths_with_body and not await _read(call, headers, receive):
                 return
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(path)(scope, receive, send)
             return
         call.exchange.connection.request_arrived()
         watcher = asyncio.create_task(_cancel_when_gone(asyncio.current_task(), receive))
@@ -106,9 +106,10 @@ class Gate:
     def _check_caller(self, path: str, headers: Headers) -> None:
         if self._api_key:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key)
+            given = (key if scheme.lower() == "bearer" else ""), headers.get("x-api-key", "")  # Anthropic's header
+            is_right = any(hmac.compare_digest(each.strip().encode("latin-1"), self._api_key) for each in given)
             if not is_right and path not in OPEN_PATHS:
-                message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+                message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
                 raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
         # Without a key, any web page that the user opens could call the server, directly or by DNS rebinding.
         elif "origin" in headers and not (headers["origin"] in self._origins or "*" in self._origins):

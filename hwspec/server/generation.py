@@ -6,15 +6,19 @@ import asyncio
 import logging
 import reprlib
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from hwspec.engine.outputs import Delta, RequestOutput
+from hwspec.engine.outputs import NOT_NUMBERS, Delta, RequestOutput
+from hwspec.engine.prompts import Prompt
+from hwspec.errors import InvalidInputError
 from hwspec.frontend import Checked
+from hwspec.sampling.params import SamplingParams
+from hwspec.server.adapters.body import AdaptedBody
 from hwspec.server.admission import Ticket
-from hwspec.server.answers import Answer
+from hwspec.server.answers import Answer, ChoicesAnswer
 from hwspec.server.encoding import Pieces
 from hwspec.server.errors import ApiError
 from hwspec.server.formats import ChatFormat, CompletionFormat
@@ -27,6 +31,9 @@ from hwspec.server.protocol import ChatRequest, CompletionRequest
 
 MAX_PROMPT_LOGPROBS = 2**22  # n choices each repeat the prompt's logprobs, so a cheap request can have a huge answer
 _LOGPROB_COST = 4  # Serializing a logprob takes about as long as tokenizing this many bytes.
+_SCHEMA_FIELD = "response_format.json_schema.schema"
+
+GenerationBody = CompletionRequest | ChatRequest | AdaptedBody
 
 logger = logging.getLogger(__name__)
 
@@ -41,26 +48,75 @@ class Job:
     streams: bool
     n: int
     has_output: bool  # False for max_tokens=0
+    num_grammar_chars: int  # of the schemas and the like that it holds
+    schema_field: str | None  # where the client put the answer's schema, if not in `structured_outputs`
 
     @property
     def num_queued_tokens(self) -> int:
         params = self.checked[0][1]
-        return self.answer.num_prompt_tokens * params.n + len(params.allowed_token_ids or ())
+        others = len(params.allowed_token_ids or ()) + len(params.prediction or "") // 4 + self.num_grammar_chars
+        return self.answer.num_prompt_tokens * params.n + others
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.checked[0][0].form.needs_grammar
+
+    def compiled(self, llm: ServedLLM) -> Job:
+        """It takes long for some grammars, so it runs on a thread."""
+        with _naming_schema(self.schema_field):
+            return replace(self, checked=llm.compile(self.checked))
 
 
-def read_job(
-    body: CompletionRequest | ChatRequest, model: str, llm: ServedLLM, chat_template: str | None, speller: Speller
-) -> Job:
+def read_job(given: GenerationBody, model: str, llm: ServedLLM, chat_template: str | None, speller: Speller) -> Job:
     """Check and tokenize a request. It takes long for a large one, so it runs on a thread."""
-    checked = llm.read(body, chat_template)
+    body, schema_field = (
+        (given.as_chat(), given.schema_field) if isinstance(given, AdaptedBody) else (given, _SCHEMA_FIELD)
+    )
+    field = schema_field if body.response_format else None
+    with _naming_schema(field):
+        checked = llm.read(body, chat_template)
     lengths = [len(prompt.token_ids) for prompt, _ in checked]
     _check_context(max(lengths), body.token_limit or 0, llm.describe().max_model_len)
     _check_prompt_logprobs(body, sum(lengths))
-    format = ChatFormat(body, speller) if isinstance(body, ChatRequest) else CompletionFormat(body, speller)
-    answer = Answer(body, model, format)
+    answer = _answer_to(given, model, speller)
     num_echo_bytes = answer.add_prompts([prompt for prompt, _ in checked])
     checked = [(replace(prompt, text=None), params) for prompt, params in checked]
-    return Job(checked, answer, num_echo_bytes, body.stream, body.n, has_output=body.token_limit != 0)
+    return Job(
+        checked,
+        answer,
+        num_echo_bytes,
+        body.stream,
+        body.n,
+        body.token_limit != 0,
+        _num_grammar_chars(*checked[0]),
+        field,
+    )
+
+
+def _answer_to(body: GenerationBody, model: str, speller: Speller) -> Answer:
+    if isinstance(body, AdaptedBody):
+        return body.answer(model)
+    format = ChatFormat(body, speller) if isinstance(body, ChatRequest) else CompletionFormat(body, speller)
+    return ChoicesAnswer(body, model, format)
+
+
+def _num_grammar_chars(prompt: Prompt, params: SamplingParams) -> int:
+    of_tools = prompt.form.toolset.num_chars if prompt.form.toolset else 0
+    return of_tools + (len(repr(params.structured_outputs)) if params.structured_outputs else 0)
+
+
+@contextmanager
+def _naming_schema(field: str | None) -> Iterator[None]:
+    """Let an error name the schema as the client knows it."""
+    try:
+        yield
+    except (ApiError, InvalidInputError) as error:
+        message = ApiError.of(error).message
+        if field and message.startswith("structured_outputs.json"):
+            raise ApiError(
+                400, field + message.removeprefix("structured_outputs.json"), field.partition(".")[0]
+            ) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -87,8 +143,6 @@ class Run:
             async for prompt, delta in deltas:
                 for chunk in self.job.answer.chunks(prompt, delta):
                     yield chunk
-        for chunk in self.job.answer.last_chunks():
-            yield chunk
 
     async def _deltas(self) -> AsyncGenerator[tuple[int, Delta], None]:
         """Each delta with its prompt's index, once the answer has that prompt's logprobs.
@@ -124,7 +178,7 @@ class Run:
                     if event.finish_reason:
                         ticket.set_choices(ticket.num_choices - 1)
                     if event.finish_reason == "error":
-                        raise self._failure()
+                        raise self._failure(event.error)
                     yield prompt, event
         finally:
             self.metrics.ended["abort"].inc(ticket.num_choices)
@@ -143,7 +197,9 @@ class Run:
         self.call.answer_claim.add(await self.lanes.run(cost, add))
         rows.clear()  # The delta lives on until the next one comes.
 
-    def _failure(self) -> ApiError:
+    def _failure(self, cause: str | None) -> ApiError:
+        if cause and cause != NOT_NUMBERS:
+            return ApiError(400, cause, code="no_token_left")
         params = self.job.checked[0][1]
         if params.bad_words and params.allowed_token_ids:
             return ApiError(400, "bad_words left none of allowed_token_ids to go on with", "bad_words", "no_token_left")

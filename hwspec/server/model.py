@@ -13,7 +13,7 @@ from hwspec.engine.outputs import Delta, RequestOutput, Stats
 from hwspec.engine.prompts import Room, checked_salt
 from hwspec.engine.request import Event
 from hwspec.errors import EngineDeadError
-from hwspec.frontend import Checked, Read
+from hwspec.frontend import ChatOptions, Checked, Read
 from hwspec.server.protocol import ChatRequest, CompletionRequest, TokenizeRequest
 from hwspec.text.vocabulary import Vocabulary
 
@@ -42,19 +42,23 @@ class ServedLLM(AsyncLLM):
         return self._loop.snapshot()
 
     def check_template(self, chat_template: str) -> None:
-        self._chat_reader(chat_template, True, False, None)([{"role": "user", "content": "Hello"}], self._reader.room())
+        self._chat_reader(ChatOptions(chat_template))([{"role": "user", "content": "Hello"}], self._reader.room())
 
     def read(self, body: CompletionRequest | ChatRequest, chat_template: str | None) -> list[Checked]:
-        """Check and tokenize a request's prompts, on the caller's thread."""
+        """Check and tokenize a request's prompts, on the caller's thread. They still lack their grammars."""
         inputs, salt = body.inputs, checked_salt(body.cache_salt)
-        checked = self._read(inputs, self._reader_of(body, chat_template), body.sampling_params(), len(inputs) > 1)
+        checked = self._tokenize(inputs, self._reader_of(body, chat_template), body.sampling_params(), len(inputs) > 1)
         return [(replace(prompt, cache_salt=salt), params) for prompt, params in checked]
 
-    def tokenize(self, body: TokenizeRequest, chat_template: str | None, room: Room) -> Sequence[int]:
+    def compile(self, checked: Sequence[Checked]) -> list[Checked]:
+        return self._with_grammars(checked, numbered=False)
+
+    def tokenize(self, body: TokenizeRequest | ChatRequest, chat_template: str | None, room: Room) -> Sequence[int]:
         """The ids that the same text or conversation has as a prompt."""
-        if body.prompt == "":  # It is refused as a prompt, but has a count.
+        text = body.prompt if isinstance(body, TokenizeRequest) else None
+        if text == "":  # It is refused as a prompt, but has a count.
             return self._reader.encoder("/tokenize").with_special_tokens([]) if body.adds_special_tokens else []
-        return self._reader_of(body, chat_template)(body.conversation or body.prompt, room).token_ids
+        return self._reader_of(body, chat_template)(body.conversation or text, room).token_ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         return self._reader.encoder("/detokenize").vocabulary.decode_known(self._reader.check_ids("tokens", token_ids))
@@ -77,8 +81,7 @@ class ServedLLM(AsyncLLM):
     def _reader_of(self, body: CompletionRequest | ChatRequest | TokenizeRequest, chat_template: str | None) -> Read:
         if isinstance(body, CompletionRequest) or not body.messages:
             return partial(self._reader.read, add_special_tokens=body.adds_special_tokens)
-        options = body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs
-        return self._chat_reader(chat_template, *options, body.adds_special_tokens)
+        return self._chat_reader(body.chat_options(chat_template))
 
     @cached_property
     def _queues(self) -> WeakSet[asyncio.Queue[tuple[int, Event]]]:

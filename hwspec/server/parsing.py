@@ -38,6 +38,10 @@ def parse(kind: type[B], data: bytes | bytearray) -> B:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
+    return validated(kind, fields)
+
+
+def validated(kind: type[B], fields: dict[str, Any]) -> B:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from hwspec.errors import InvalidInputError
+from hwspec.frontend import ChatOptions
+from hwspec.options import refusal
 from hwspec.sampling.params import MAX_BAD_WORDS, SamplingParams
 from hwspec.server.body import MAX_LISTED_TOKENS, Body, JsonObject
 from hwspec.server.errors import ApiError
@@ -22,6 +24,7 @@ NO_SEED = -1  # as llama.cpp's clients send it
 
 # Without fail_fast, a long list of wrong items costs an error object for each.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
 
 _CONTENT_UNLESS_ASSISTANT: dict[str, Any] = {
@@ -45,6 +48,15 @@ class TextPart(JsonObject):
 class RefusalPart(JsonObject):
     type: Literal["refusal"]
     refusal: str
+
+
+class Prediction(JsonObject):
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
 class Message(JsonObject):
@@ -86,6 +98,10 @@ class _Conversation(_Text):
     # Only booleans: a string would reach the template with its special tokens intact, and could forge a turn or replace
     # the template.
     chat_template_kwargs: dict[str, bool] | None = Field(None, description="an object of true or false values")
+    reasoning_effort: Effort | None = None
+    tools: list[Any] | None = Field(None, description="a list of tools")
+    tool_choice: str | dict[str, Any] | None = Field(None, description="'none', 'auto', 'required' or a function")
+    parallel_tool_calls: bool = True
 
     @model_validator(mode="after")
     def _only_an_assistant_needs_no_content(self) -> Self:
@@ -97,6 +113,20 @@ class _Conversation(_Text):
     @property
     def conversation(self) -> list[dict[str, Any]]:
         return [message.for_template() for message in self.messages or ()]
+
+    def chat_options(self, chat_template: str | None) -> ChatOptions:
+        effort = self.reasoning_effort
+        thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
+        return ChatOptions(
+            chat_template=chat_template,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            chat_template_kwargs={**thinking, **(self.chat_template_kwargs or {})},
+            tools=self.tools,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            add_special_tokens=self.adds_special_tokens,
+        )
 
     @property
     def adds_special_tokens(self) -> bool:
@@ -112,6 +142,8 @@ class TokenizeRequest(_Conversation):
     def _has_one_input(self) -> Self:
         if (self.prompt is None) == (self.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
+        if self.tools and not self.messages:
+            raise ApiError(400, "tools needs messages", "tools")
         return self
 
 
@@ -163,6 +195,9 @@ class Generation(_Text):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     speculative: bool | None = None
+    structured_outputs: dict[str, Any] | None = Field(None, description="an object such as {'json': schema}")
+    response_format: dict[str, Any] | None = Field(None, description="an object with a type")
+    prediction: Prediction | str | None = Field(None, description="{'type': 'content', 'content': text}")
 
     @property
     def inputs(self) -> list[Any]:
@@ -187,6 +222,8 @@ class Generation(_Text):
         given = {name: getattr(self, name) for name in SamplingParams.names() if name in self.model_fields_set}
         given["logit_bias"] = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         given["max_tokens"] = self.default_max_tokens if self.token_limit is None else self.token_limit
+        given["structured_outputs"] = self._structure()
+        given["prediction"] = self.prediction.text if isinstance(self.prediction, Prediction) else self.prediction
         if self.seed == NO_SEED:
             del given["seed"]
         if self.top_p == 0:  # OpenAI allows it. It keeps the likeliest token alone, so the request is made greedy.
@@ -194,11 +231,28 @@ class Generation(_Text):
         try:
             params = SamplingParams(**given | self._own_params())
         except InvalidInputError as error:  # its message starts with the field's name
-            name = str(error).partition(" ")[0]
+            name = str(error).partition(" ")[0].partition(".")[0]
             raise ApiError(400, str(error), name if name in given else None) from None
         if self.top_p == 0:
             params.temperature = 0
         return params
+
+    def _structure(self) -> dict[str, Any] | None:
+        """`structured_outputs`, or `response_format` in its terms."""
+        given = {name: value for name, value in (self.structured_outputs or {}).items() if value is not None}
+        match self.response_format:
+            case None | {"type": "text"}:
+                return given or None
+            case {"type": "json_object"}:
+                own = {"json_object": True}
+            case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
+                own = {"json": schema}
+            case other:
+                expected = "of the type 'text', 'json_object', or 'json_schema' with json_schema.schema"
+                raise ApiError(400, str(refusal("response_format", expected, other)), "response_format")
+        if given.keys() - {"whitespace_pattern", "disable_any_whitespace"}:
+            raise ApiError(400, "give either response_format or structured_outputs", "response_format")
+        return given | own
 
     def _own_params(self) -> dict[str, Any]:
         raise NotImplementedError

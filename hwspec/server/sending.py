@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 
 from starlette.types import Send
@@ -23,6 +23,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold events back
 ]
 
+Ending = Callable[[ApiError | None], list[Pieces]]  # the last events of a stream, which failed or did not
+
 logger = logging.getLogger(__name__)
 
 
@@ -32,10 +34,10 @@ async def send_whole(pieces: Pieces, send: Send) -> None:
     await _write(pieces, send, is_end=True)
 
 
-async def send_events(events: AsyncGenerator[Pieces, None], call: Call, send: Send) -> None:
+async def send_events(events: AsyncGenerator[Pieces, None], ending: Ending, call: Call, send: Send) -> None:
     """`events` is read as fast as it yields, and closed if too many wait for the client."""
     unsent = _Unsent(call)
-    reader = asyncio.create_task(unsent.fill(events))
+    reader = asyncio.create_task(unsent.fill(events, ending))
     try:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not unsent.is_exhausted:
@@ -59,7 +61,8 @@ class _Unsent:
     def is_exhausted(self) -> bool:
         return self._has_ended and not self._events
 
-    async def fill(self, events: AsyncGenerator[Pieces, None]) -> None:
+    async def fill(self, events: AsyncGenerator[Pieces, None], ending: Ending) -> None:
+        failure = None
         try:
             async with aclosing(events):
                 async for event in events:
@@ -72,8 +75,9 @@ class _Unsent:
         except Exception as error:
             if not isinstance(error, ApiError | EngineDeadError):
                 logger.exception("request %s failed", self._call.exchange.id)
-            self._put([ApiError.of(error).body()])
-        self._put([b"[DONE]"])
+            failure = ApiError.of(error).with_traceback(None)
+        for event in ending(failure):
+            self._put(event)
         self._has_ended = True
 
     async def take(self) -> Pieces:
@@ -85,7 +89,7 @@ class _Unsent:
         size = 0
         while self._events and size < WRITE_BYTES:
             event = self._pop()
-            pieces += [b"data: ", *event, b"\n\n"]
+            pieces += [*event, b"\n\n"]
             size += sum(map(len, event))
         return pieces
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from starlette.types import Send
@@ -16,11 +17,13 @@ from starlette.types import Send
 from hwspec.engine.outputs import Stats
 from hwspec.errors import EngineDeadError
 from hwspec.server import tokens
+from hwspec.server.adapters.body import AdaptedBody
+from hwspec.server.adapters.messages_request import CountTokensRequest
 from hwspec.server.admission import QueueLimits, Ticket
 from hwspec.server.encoding import encode
 from hwspec.server.errors import ApiError
 from hwspec.server.gate import Call
-from hwspec.server.generation import Job, Run, read_job
+from hwspec.server.generation import GenerationBody, Job, Run, read_job
 from hwspec.server.lanes import Lanes
 from hwspec.server.logprobs import Speller
 from hwspec.server.logs import Reading, stats_line
@@ -29,7 +32,7 @@ from hwspec.server.metrics import Metrics
 from hwspec.server.model import ServedLLM
 from hwspec.server.options import ServerOptions
 from hwspec.server.parsing import cost_of, parse
-from hwspec.server.protocol import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from hwspec.server.protocol import DetokenizeRequest, TokenizeRequest
 from hwspec.server.sending import send_events, send_whole
 
 WATCH_SECONDS = 0.25  # each poll takes the GIL from the engine's thread
@@ -52,6 +55,7 @@ class Service:
         self._num_responses = 0  # not yet sent to their end
         self._speller = Speller(llm.vocabulary)
         self._readers, self._writers = Lanes("hwspec-read"), Lanes("hwspec-write")
+        self._compilers = Lanes("hwspec-compile")  # so that a slow grammar holds up no request without one
         self._tidier = Tidier()
         self.metrics = Metrics(self.names[0], self._snapshot)
 
@@ -61,25 +65,29 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return name or self.names[0]
 
-    async def generate(self, kind: type[CompletionRequest | ChatRequest], call: Call, send: Send) -> None:
+    async def generate(self, kind: type[GenerationBody], call: Call, send: Send) -> None:
         """Send the answer to a call, unless an error is raised first. Cancelling aborts it."""
         arrival = time.perf_counter()
         with self._responding(), Ticket(self._queue) as ticket:
             job = await self._read(kind, call, ticket)
             run = Run(job, call, ticket, arrival, self.llm, self.metrics, self._writers)
             if job.streams:
-                await send_events(run.chunks(), call, send)
+                await send_events(run.chunks(), job.answer.last_chunks, call, send)
             else:
                 await send_whole(await run.whole(), send)
 
-    async def convert(self, kind: type[TokenizeRequest | DetokenizeRequest], call: Call, send: Send) -> None:
-        """Answer `/tokenize` or `/detokenize`."""
+    async def convert(
+        self, kind: type[TokenizeRequest | DetokenizeRequest | CountTokensRequest], call: Call, send: Send
+    ) -> None:
+        """Answer `/tokenize`, `/detokenize` or `/v1/messages/count_tokens`."""
 
         def answer() -> bytes:
             body = parse(kind, call.body)
             self.check_model(body.model)
             if isinstance(body, DetokenizeRequest):
                 return encode(tokens.detokenize(body, self.llm))
+            if isinstance(body, CountTokensRequest):
+                return encode(tokens.count(body, self.llm, self._chat_template))
             return encode(tokens.tokenize(body, self.llm, self._chat_template, self._speller))
 
         with self._responding():
@@ -122,20 +130,24 @@ class Service:
         finally:
             self._num_responses -= 1
 
-    async def _read(self, kind: type[CompletionRequest | ChatRequest], call: Call, ticket: Ticket) -> Job:
+    async def _read(self, kind: type[GenerationBody], call: Call, ticket: Ticket) -> Job:
         """Parse and tokenize in one turn of a lane, since a parsed body that waited could take 20 times its size."""
 
         def read() -> Job:
             body = parse(kind, call.body)
             model = self.check_model(body.model)
-            self._queue.check_room(body.num_choices, held=1)
+            self._queue.check_room(1 if isinstance(body, AdaptedBody) else body.num_choices, held=1)
             return read_job(body, model, self.llm, self._chat_template, self._speller)
 
         job = await self._in_lane(read, call, ticket)
         ticket.set_choices(sum(params.n for _, params in job.checked))
         ticket.set_tokens(job.num_queued_tokens)
         call.answer_claim.add(job.num_echo_bytes)
-        return job
+        return (
+            await self._compilers.run(job.num_grammar_chars, partial(job.compiled, self.llm))
+            if job.needs_grammar
+            else job
+        )
 
     async def _in_lane(self, read_body: Callable[[], T], call: Call, ticket: Ticket) -> T:
         """A request counts as one choice until its body has been read."""

@@ -1,10 +1,11 @@
-"""`/tokenize` and `/detokenize`. Both run on a thread."""
+"""`/tokenize`, `/detokenize` and `/v1/messages/count_tokens`. They run on a thread."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from hwspec.engine.prompts import MAX_CHARS_PER_TOKEN, Room
+from hwspec.server.adapters.messages_request import CountTokensRequest
 from hwspec.server.errors import ApiError
 from hwspec.server.logprobs import Speller
 from hwspec.server.model import ServedLLM
@@ -22,6 +23,10 @@ def tokenize(body: TokenizeRequest, llm: ServedLLM, chat_template: str | None, s
         "tokens": token_ids,
         "token_strs": [speller.name(token) for token in token_ids] if body.return_token_strs else None,
     }
+
+
+def count(body: CountTokensRequest, llm: ServedLLM, chat_template: str | None) -> dict[str, Any]:
+    return {"input_tokens": len(llm.tokenize(body.as_chat(), chat_template, _room(llm)))}
 
 
 def detokenize(body: DetokenizeRequest, llm: ServedLLM) -> dict[str, Any]:

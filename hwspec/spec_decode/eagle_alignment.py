@@ -39,7 +39,7 @@ def align_head(draft: ModelWorker | None, target: ModelWorker, config: Speculati
     if draft:
         dummy, dummy_target = (worker.config.load_format == "dummy" for worker in (draft, target))
         spec = read_head_spec(
-            draft.source, config.method, target.spec, target.source, dummy=dummy, dummy_target=dummy_target
+            draft.source, config.model_method, target.spec, target.source, dummy=dummy, dummy_target=dummy_target
         )
     if draft is None or spec is None:
         if draft and config.method in HEAD_METHODS:
@@ -47,7 +47,7 @@ def align_head(draft: ModelWorker | None, target: ModelWorker, config: Speculati
         if config.prefill_token_shift is not None or config.kv_sharing_mapping:
             raise InvalidInputError("prefill_token_shift and kv_sharing_mapping need an EAGLE head as the draft")
         return None
-    if config.method not in (None, spec.method):
+    if config.model_method not in (None, spec.method):
         raise InvalidInputError(
             f"{draft.config.model!r} is a head for method={spec.method!r}, not {config.method!r}; leave method out"
         )

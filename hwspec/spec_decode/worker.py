@@ -21,6 +21,8 @@ from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.role import Role, assign_role
 from hwspec.workers.step.runner import StepRunner
 
+_WITHOUT_MODEL = ("ngram", "suffix", "free")  # methods
+
 
 class SpecDecodeWorker(BaseWorker):
     """Wraps a target on any backend with a source of drafts. To an executor it is one more worker.
@@ -68,13 +70,13 @@ class SpecDecodeWorker(BaseWorker):
             raise refusal("the draft", "a ModelWorker or an object with a propose(token_ids, k) method", draft)
         if draft is target:
             raise InvalidInputError("the draft and the target must be two workers, since each has its own cache")
-        if config.method == "ngram" and draft is not None:
-            raise InvalidInputError("method='ngram' takes no draft model")
-        if config.method != "ngram" and draft is None and not list_proposers(config.proposer):
+        if config.method in ("ngram", "free") and draft is not None:
+            raise InvalidInputError(f"method={config.method!r} takes no draft model")
+        if config.method not in _WITHOUT_MODEL and draft is None and not list_proposers(config.proposer):
             raise InvalidInputError(
                 "speculation needs a draft model (model=, or --speculative-model) or method='ngram', or a proposer"
             )
-        if config.method not in (None, "ngram") and not isinstance(draft, ModelWorker):
+        if config.method not in (None, *_WITHOUT_MODEL) and not isinstance(draft, ModelWorker):
             raise InvalidInputError(f"method={config.method!r} needs a model; leave method out for a proposer")
         if config.topk > 1:
             _check_trees(target, draft, config)
@@ -132,6 +134,7 @@ class SpecDecodeWorker(BaseWorker):
             kv_sharing_mapping=head.shared_layers or None if head else None,
             proposers=tuple(map(name_of, self._proposer_options)),
             traits=lineup.traits(),
+            learns_suffixes=config.method == "suffix",
         )
         capabilities = target.capabilities
         if draft:  # the draft's rounding cannot change the output, and it may do without a prompt's embeddings

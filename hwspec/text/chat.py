@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hwspec.errors import InvalidInputError
+from hwspec.options import refusal
 from hwspec.text.messages import (
     Message,
     called_functions,
@@ -25,6 +26,8 @@ _TRIAL_ROLES = {
     "assistant": ("user", "assistant", "user"),
 }
 _TRIAL_TEXTS = ("first part", "second part")
+# The role of a last message that carries the tools, so that special tokens typed into them are found like any others.
+_TOOLS = object()
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,25 @@ class ChatTemplate:
     options: Mapping[str, Any]
 
     @classmethod
-    def of(cls, tokenizer: Any, chat_template: str | None = None, **options: Any) -> ChatTemplate:
+    def of(cls, tokenizer: Any, options: Mapping[str, Any], has_tools: bool = False) -> ChatTemplate:
+        """The template that `options` has as "chat_template", or the tokenizer's. That may have another for tools."""
+        options = dict(options)
         try:
-            return cls(tokenizer, tokenizer.get_chat_template(chat_template, options.get("tools")), options)
+            source = tokenizer.get_chat_template(
+                options.pop("chat_template", None), [] if has_tools else options.get("tools")
+            )
         except (TypeError, ValueError) as error:  # The model has several templates, and none is the default.
             raise InvalidInputError(f"no chat template can be chosen: {error}") from None
+        if not isinstance(source, str):
+            raise refusal("chat_template", "a string", source)
+        return cls(tokenizer, source, options)
 
     def render(self, messages: Sequence[Message]) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         options = {"chat_template": self.source, **self.options}
+        if messages[-1]["role"] is _TOOLS:
+            messages, options["tools"] = messages[:-1], messages[-1]["tools"]
         try:
             if any(message.get("content", "") is None for message in messages):  # `apply_chat_template` would drop it
                 return render_jinja_template([messages], **self.tokenizer.special_tokens_map | options)[0][0]
@@ -59,7 +71,7 @@ class ChatTemplate:
         except InvalidInputError:
             return None
 
-    def fit(self, conversation: Sequence[object]) -> tuple[list[Message], str]:
+    def fit(self, conversation: Sequence[object], tools: Sequence[Message] = ()) -> tuple[list[Message], str]:
         """The messages in the form that this template reads, and their text.
 
         Templates differ in what they take, and do not say. So the forms are tried.
@@ -67,7 +79,16 @@ class ChatTemplate:
         messages = self._fit_parts(self._fit_roles([read_message(message) for message in conversation]))
         if "function_call" not in str(self.source):
             messages = [with_tool_calls(message) for message in messages]
+        if tools:
+            messages.append({"role": _TOOLS, "content": "", "tools": tools})
         return self._fit_calls(messages)
+
+    def try_fit(self, conversation: Sequence[object], tools: Sequence[Message]) -> str:
+        """The text, or "" if the template refuses the conversation."""
+        try:
+            return self.fit(conversation, tools)[1]
+        except InvalidInputError:
+            return ""
 
     def _fit_roles(self, messages: list[Message]) -> list[Message]:
         """A role gets its usual name if the template would refuse its message or leave it out."""

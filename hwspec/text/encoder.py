@@ -85,7 +85,7 @@ class Encoder:
         aliased = vocabulary.special_pattern.sub(
             lambda match: match[0] if match.start() in typed else self._alias(vocabulary.special_ids[match[0]]), text
         )
-        twin, real_ids = self._twin
+        twin, real_ids = self.text_tokenizer
         (encoding,) = twin.encode_batch([aliased], add_special_tokens=False)  # unlike `encode`, it releases the GIL
         token_ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
@@ -99,14 +99,14 @@ class Encoder:
 
     def _spelled_out(self, special: str) -> Iterator[int]:
         """Some models also have a special token as an ordinary piece, and build it from typed text."""
-        return (token.id for character in special for token in self._twin[0].model.tokenize(character))
+        return (token.id for character in special for token in self.text_tokenizer[0].model.tokenize(character))
 
     def _alias(self, token: int) -> str:
         return f"{self._alias_prefix}{token};"
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int | None, int]]:
-        """A tokenizer that shares this one's model and pipeline, and the real id of each of its added tokens."""
+    def text_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
+        """A twin that finds no special token in ordinary text, and the real id of each of its added tokens."""
         if not self._tokenizer.is_fast:
             raise InvalidInputError("a message holds a special token, which only a tokenizer.json can keep as text")
         own = self._tokenizer.backend_tokenizer

@@ -25,6 +25,7 @@ class Vocabulary:
         self.longest = max(map(len, pieces))  # in characters
         added = tokenizer.added_tokens_decoder
         self.special: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
+        self.added_ids: dict[str, int] = {token.content: index for index, token in added.items()}  # special or not
         self.special_ids = {text: index for index, text in self.special.items()}
         self.special_pattern = re.compile(_any_of(self.special_ids))
         # Logprobs name the same tokens over and over.
@@ -40,6 +41,18 @@ class Vocabulary:
 
     def has_text(self, token: int, skip_special: bool) -> bool:
         return token < self._size and not (skip_special and token in self.special)
+
+    def all_bytes(self, count: int) -> list[bytes]:
+        """`bytes_of` each of the first `count` tokens, ten times as fast. It needs a tokenizer.json."""
+        before = self._tokenizer.encode("a", add_special_tokens=False)
+        skipped, known = len(self.decode(before)), range(min(count, self._size))
+        texts = self._tokenizer.backend_tokenizer.decode_batch(
+            [[*before, token] for token in known], skip_special_tokens=False
+        )
+        found = [
+            self._bytes_of(token) if INCOMPLETE in texts[token] else texts[token][skipped:].encode() for token in known
+        ]
+        return found + [b""] * (count - len(found))
 
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""

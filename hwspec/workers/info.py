@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 
 from hwspec.config import MAX_AUTO_TOKENS, WorkerConfig
 from hwspec.errors import InvalidInputError
+from hwspec.sampling.params import TokenRules
 
 MIN_LOGIT_ROWS = 64
 
@@ -41,7 +42,11 @@ class ProposerTraits:
 
     max_depth: int  # the most levels that the main source drafts
     num_free_sources: int = 0
-    num_requested_sources: int = 0  # the first so many free sources are the user's, so a fixed length uses them too
+    num_requested_sources: int = (
+        0  # The user asked for the first so many free sources, so a fixed length uses them too.
+    )
+    prediction_source: int | None = None  # the free source that serves only requests with a prediction
+    grammar_source: int | None = None  # the same for requests with a grammar
     # The main source has a KV cache that may lag behind the target's. It is fed the known tokens that it lacks.
     catches_up: bool = False
     # The main source reads the target's hidden states, which last only for a step. So it writes its KV in every step.
@@ -56,6 +61,15 @@ class ProposerTraits:
         """Whether each level of a draft costs a pass. Otherwise one call gives the whole draft."""
         return self.catches_up or self.follows_target
 
+    def serves(self, source: int, rules: TokenRules) -> bool:
+        """Whether a free source can draft for a request. Asking one in vain may wait for the step before."""
+        if source == self.prediction_source:
+            return bool(rules.prediction)
+        return source != self.grammar_source or rules.grammar is not None
+
+    def has_free_source(self, rules: TokenRules) -> bool:
+        return any(self.serves(source, rules) for source in range(self.num_free_sources))
+
 
 NO_PROPOSER = ProposerTraits(max_depth=0)
 
@@ -64,7 +78,7 @@ NO_PROPOSER = ProposerTraits(max_depth=0)
 class SpeculationInfo:
     """How a `SpecDecodeWorker` speculates."""
 
-    method: str  # "draft_model", "eagle", "eagle3", "ngram", or "host" for the user's own proposer
+    method: str  # "draft_model", "eagle", "eagle3", "ngram", "suffix", "free", or "host" for the user's own proposer
     num_speculative_tokens: int | str  # the depth, or "auto"
     topk: int = 1
     acceptance: str
@@ -75,6 +89,7 @@ class SpeculationInfo:
     kv_sharing_mapping: Mapping[int, int] | None = None
     proposers: tuple[str, ...] = ()  # the names of the user's own proposers, in the order that they are asked
     traits: ProposerTraits = NO_PROPOSER
+    learns_suffixes: bool = False  # whether suffix matches give drafts, alone or before a model
 
     @property
     def has_head(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hwspec.sampling.grammars.loaded import GrammarChanges
 from hwspec.sampling.params import SamplingParams
 
 
@@ -69,6 +70,7 @@ class Admitted:
     sequence_id: int
     prompt_token_ids: tuple[int, ...]
     params: SamplingParams
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +100,7 @@ class Step:
     admit: tuple[Admit, ...] = ()
     work: tuple[Work, ...] = ()
     events: tuple[SequenceEvent, ...] = ()  # for a proposer that listens; it hears them before it proposes
+    grammars: GrammarChanges | None = None
 
 
 # (token id, logprob, rank): the token in the text first, then the most likely ones in order.
@@ -109,13 +112,15 @@ class WorkResult:
     """What came of one `Work`."""
 
     sequence_id: int
-    token_ids: list[int]  # the accepted draft, then the target's bonus token; -1 if the logits were not numbers
+    # The accepted draft, then the target's bonus token. That is -1 if the logits were not numbers, or `NO_TOKEN_LEFT`.
+    token_ids: list[int]
     draft_width: int = 0  # the draft tokens that were scored
     num_drafted: int = 0  # those of them that were real
     free_source: int | None = None  # which free source gave the draft; None for the main source
     num_draft_computed: int = 0  # leading tokens that now have draft KV
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
     prompt_logprobs: list[TokenLogprobs] | None = None  # of the prompt token after each one computed
+    grammar_fault: str | None = None  # with `NO_TOKEN_LEFT`, if the grammar itself failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,5 +130,6 @@ class StepResult:
     results: list[WorkResult]  # in the order of `Step.work`
     seconds: float = 0.0  # that the worker was busy with it
     draft_seconds: float = 0.0  # the proposer's part of those
-    # The part of those that each of the user's proposers took, in the order that they are asked.
+    # The part of those that each source on the host took, in the order that the sources are asked; 0 for the others.
     proposer_seconds: tuple[float, ...] = ()
+    ready_grammars: tuple[bytes, ...] = ()  # the keys of those that sequences may now be admitted with

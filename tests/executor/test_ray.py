@@ -22,7 +22,7 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hwspec import LLM, EngineDeadError, InvalidInputError, RayExecutor, SpecDecodeWorker, WorkerConfig
+from hwspec import LLM, EngineDeadError, InvalidInputError, RayExecutor, SamplingParams, SpecDecodeWorker, WorkerConfig
 from hwspec.executor.ray.cluster import Connection, loopback_only
 from hwspec.executor.ray.ranks import Ranks
 from hwspec.workers import Step
@@ -149,6 +149,13 @@ class Speculating:
     def test_speculative_tokens_equal_one_ranks(self, group, expected):
         assert tokens(group.llm.generate(PROMPTS, PARAMS)) == expected
         assert 0 < group.llm.stats().acceptance_rate < 1
+
+    def test_constrained_tokens_equal_one_ranks(self, group, models):
+        params = SamplingParams(
+            n=2, seed=0, max_tokens=20, structured_outputs={"regex": "is=[a-z]{6};"}, prediction="is=a"
+        )
+        with LLM(models.target, device="cpu") as alone:
+            assert tokens(group.llm.generate(PROMPTS, params)) == tokens(alone.generate(PROMPTS, params))
 
     def test_the_draft_is_split_as_asked(self, group, models):
         draft, whole = group.llm.describe().speculation.draft, CPUWorker(config(models.draft)).describe()

@@ -45,8 +45,9 @@ BAD_COMPLETIONS = [
     ({"temprature": 1}, "did you mean 'temperature'"),
 ]
 BAD_CHATS = [
-    ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-    ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
+    ({"tools": [{"type": "function"}]}, "tools[0].name must be"),
+    ({"response_format": {"type": "yaml"}}, "response_format must be of the type"),
+    ({"guided_json": {}}, "use 'structured_outputs' with 'json'"),
     ({"chat_template": "{{ 1 }}"}, "'chat_template' is not supported"),
     ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "true or false"),
     ({"chat_template_kwargs": {"messages": True}}, "cannot set 'messages'"),
@@ -85,7 +86,7 @@ def test_the_client_raises_its_own_errors(server, client):
         client.completions.create(model="other", prompt="a")
     assert refused.value.code == "model_not_found"
     with pytest.raises(openai.BadRequestError) as refused:
-        client.chat.completions.create(model=NAME, messages=HI, response_format={"type": "json_object"}, stream=True)
+        client.chat.completions.create(model=NAME, messages=HI, response_format={"type": "yaml"}, stream=True)
     assert refused.value.param == "response_format"
     assert server.ask(COMPLETIONS, {"prompt": "a", "temperature": -1}).error["param"] == "temperature"
     for length in (250, 300, 2**17):

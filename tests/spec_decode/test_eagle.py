@@ -237,7 +237,7 @@ def test_a_lookup_in_a_heads_place_keeps_it_aligned(make_llm, pairs, drafts, mon
         AutoLength,
         "choose",
         lambda self, limits, free_limits, size: Lengths(
-            dict.fromkeys(limits, 1), {sequence: (min(limit, 3),) for sequence, limit in free_limits.items()}
+            dict.fromkeys(limits, 1), {sequence: (0, 0, min(limit, 3)) for sequence, limit in free_limits.items()}
         ),
     )
     target, head = pairs["eagle3"]

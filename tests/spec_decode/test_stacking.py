@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from hwspec import InvalidInputError, SpecDecodeWorker, WorkerConfig
-from hwspec.spec_decode.proposers import host
+from hwspec.spec_decode.proposers import listed
 from hwspec.workers.cpu import CPUWorker
 from hwspec.workers.step.slots import Slots
 from tests import tiny
@@ -120,7 +120,7 @@ def test_the_automatic_length_keeps_the_plain_tokens(make_llm, plain, draft, slo
 def test_each_step_reports_the_time_of_each_proposer(make_llm, target, draft, monkeypatch, size):
     """The automatic length drops a slow proposer by these times."""
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(host, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(listed, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def taking(seconds, draft):
         return Listener(lambda token_ids, k: setattr(clock, "now", clock.now + seconds) or draft)
@@ -130,7 +130,8 @@ def test_each_step_reports_the_time_of_each_proposer(make_llm, target, draft, mo
     collect = ranks.collect
     monkeypatch.setattr(ranks, "collect", lambda: reports.append(collect()) or reports[-1])
     make_llm(ranks).generate(PROMPTS[0], greedy(max_tokens=4))
-    assert [report.proposer_seconds for report in reports[:3]] == [(0, 0, 0), (3, 5, 0), (3, 5, 0)]
+    # The prediction comes before them, and forced tokens and the draft model after.
+    assert [report.proposer_seconds for report in reports[:3]] == [(0,) * 6, *[(0, 3, 5, 0, 0, 0)] * 2]
 
 
 def test_trees_are_refused_by_name(make_llm, draft):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hwspec.engine.drafting.policy import LengthPolicy
 from hwspec.engine.sequence import Sequence
+from hwspec.sampling.params import rules_of
 from hwspec.workers.info import WorkerInfo, logit_rows
 
 
@@ -30,9 +31,9 @@ class DraftPlan:
             return
         limits, free_limits = {}, {}
         for sequence, depth in useful.items():
-            if (limit := min(depth, share // self.topk, self._fitting_depth(sequence))) > 0:
+            if (limit := min(depth, self._traits.max_depth, share // self.topk, self._fitting_depth(sequence))) > 0:
                 limits[sequence] = limit
-            if self._traits.num_free_sources:
+            if self._traits.has_free_source(rules_of(sequence.params)):
                 free_limits[sequence] = min(depth, share)
         lengths = self._policy.choose(limits, free_limits, len(sequences))
         self.free, self.min_confidence = lengths.free, lengths.min_confidence

@@ -16,14 +16,14 @@ from hwspec.workers.messages import StepResult, Work, WorkResult
 OVERHEAD_SMOOTHING = 0.1
 # After a draft that was accepted whole, the draft model lacks its last token and the bonus token.
 USUAL_LAG = 2
-# At each step, the time that a user's proposer has taken keeps this share of its weight. Otherwise a slow one that had
-# no guess for a while would never be asked again.
+# At each step, the time that a source on the host has taken keeps this share of its weight. Otherwise a slow one that
+# had no guess for a while would never be asked again.
 ASKING_DECAY = 0.995
 
 
 @dataclass
 class AskingCost:
-    """What a user's proposer takes for each draft that it gives. The calls in which it has no guess count too."""
+    """What a source on the host takes for each draft that it gives. The calls in which it has no guess count too."""
 
     seconds: float = 0.0
     drafts: float = 0.0
@@ -46,7 +46,7 @@ class Costs:
         # guess for the draft is high.
         self.target, self.draft = CostCurve(growth=0.5), CostCurve(growth=1)
         self.overhead = 0.0  # of a step, outside the worker
-        # One for each free source, then the main source's. Only the user's proposers are timed, so the others stay 0.
+        # One for each free source, then the main source's. Only those on the host are timed, so the others stay 0.
         self.asking = [AskingCost() for _ in range(traits.num_free_sources + 1)]
 
     def step(self, tokens: int) -> float:

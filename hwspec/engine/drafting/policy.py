@@ -12,6 +12,7 @@ from hwspec.engine.drafting.costs import Costs
 from hwspec.engine.drafting.planner import Plan, Planner
 from hwspec.engine.drafting.probing import Prober
 from hwspec.engine.sequence import Sequence
+from hwspec.sampling.params import rules_of
 from hwspec.workers.info import NO_PROPOSER, ProposerTraits, SpeculationInfo
 from hwspec.workers.messages import StepResult, Work
 
@@ -42,17 +43,18 @@ class LengthPolicy(Protocol):
 
 @dataclass(frozen=True)
 class FixedLength:
-    """Always drafts `depth` levels, and asks only the free sources that the user named."""
+    """Always drafts `depth` levels, and asks only the free sources that the user asked for."""
 
     depth: int
     traits: ProposerTraits
 
     def choose(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> Lengths:
         depths = {sequence: min(self.depth, limit) for sequence, limit in limits.items()}
-        if not (self.depth and (asked := self.traits.num_requested_sources)):
-            return Lengths(depths)
-        unasked = (0,) * (self.traits.num_free_sources - asked)
-        free = {sequence: (min(self.depth, limit),) * asked + unasked for sequence, limit in free_limits.items()}
+        sources = range(self.traits.num_free_sources)
+        free = {
+            sequence: tuple(min(self.depth, limit) * self._asks(source, sequence) for source in sources)
+            for sequence, limit in free_limits.items()
+        }
         return Lengths(depths, free)
 
     def wants_prompt(self, sequence: Sequence, batch_size: int) -> bool:
@@ -62,6 +64,9 @@ class FixedLength:
         self, sequences: list[Sequence], work: tuple[Work, ...], result: StepResult, waited: float | None
     ) -> None:
         pass
+
+    def _asks(self, source: int, sequence: Sequence) -> bool:
+        return source < self.traits.num_requested_sources and self.traits.serves(source, rules_of(sequence.params))
 
 
 class AutoLength:
@@ -102,7 +107,10 @@ class AutoLength:
     ) -> None:
         self._acceptance.start_step()
         for sequence, outcome in zip(sequences, result.results, strict=True):
-            accepted, depth = len(outcome.token_ids) - 1, outcome.draft_width // self._topk
+            accepted, depth = (
+                len(outcome.token_ids) - 1,
+                outcome.draft_width // (self._topk if outcome.free_source is None else 1),
+            )
             self._acceptance.record(sequence, outcome.free_source, accepted, depth)
         self._costs.record(zip(sequences, work, result.results, strict=True), result)
         if waited is not None:
@@ -134,9 +142,13 @@ class AutoLength:
         main_rates = self._acceptance.main.rates(limits)
         by_source = []
         for index, source in enumerate(self._acceptance.free):
+            served = [self._traits.serves(index, rules_of(sequence.params)) for sequence in limits]
+            if not any(served):
+                by_source.append([0] * len(limits))
+                continue
             # Where a draft model is nearly always right the text is likely a copy, which a free source gets right too.
             rates = source.rates(limits, priors=np.maximum(source.rate, main_rates))
-            by_source.append(planner.free_lengths(plan, index, most, rates, main_depths, main_rates).tolist())
+            by_source.append(planner.free_lengths(plan, index, most * served, rates, main_depths, main_rates).tolist())
         return dict(zip(limits, zip(*by_source, strict=True), strict=True))
 
 

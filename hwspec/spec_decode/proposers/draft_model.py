@@ -38,10 +38,9 @@ class DraftModelSource(DraftSource):
 
     _shift = 0  # how many cache entries before its own position a token stands
 
-    def __init__(self, worker: ModelWorker, acceptance: Acceptance, topk: int, is_stacked: bool = False) -> None:
-        """`is_stacked` says that free sources come first, and may leave this one out of a step."""
+    def __init__(self, worker: ModelWorker, acceptance: Acceptance, topk: int) -> None:
         self._worker, self._info = worker, worker.describe()
-        self._acceptance, self._topk, self._is_stacked = acceptance, topk, is_stacked
+        self._acceptance, self._topk = acceptance, topk
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
         if not (batch.num_draft_inputs | batch.max_draft).any():
@@ -71,7 +70,7 @@ class DraftModelSource(DraftSource):
     def _first_pass(self, batch: Batch, slots: Slots) -> DraftPass:
         """Catch up on known tokens: prompt chunks, text written while drafting was off, and the last step's output."""
         inputs = batch.num_draft_inputs  # upper bounds, since the driver does not know what is accepted in flight
-        if slots.on_host or self._is_stacked:  # After a free source the bound can exceed the whole text.
+        if slots.on_host or slots.after_free_source[batch.slot].any():  # Then the bound can exceed the whole text.
             inputs = np.minimum(inputs, (slots.lengths - slots.draft_computed).cpu().numpy()[batch.slot])
         fed = np.flatnonzero(inputs)
         index = slots.upload(slot=batch.slot[fed], width=inputs[fed])

@@ -5,30 +5,25 @@ from __future__ import annotations
 import logging
 import operator
 import reprlib
-import time
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-import numpy as np
-
+from hwspec.spec_decode.proposers.listed import Known, ListedSource
 from hwspec.spec_decode.proposers.public import DraftRequest, HostProposer, Proposer
 from hwspec.workers.messages import Admitted, Finished, Kept, SequenceEvent
-from hwspec.workers.step.drafts import Batch, Draft, DraftSource
-from hwspec.workers.step.indices import spread
 from hwspec.workers.step.slots import Slots
 
 logger = logging.getLogger(__name__)
 
 
-class HostSource(DraftSource):
-    """Hands the tokens to a `Proposer` or a `HostProposer`. With slots on a device, that waits for the step before."""
+class HostSource(ListedSource):
+    """Hands the tokens to a `Proposer` or a `HostProposer`."""
 
     def __init__(self, proposer: Proposer | HostProposer) -> None:
         self._proposer = proposer
         self._warned_of: set[tuple[str, type]] = set()  # (method, kind of exception)
-        self._seconds = 0.0
 
     def hear(self, events: Sequence[SequenceEvent]) -> None:
         if not isinstance(proposer := self._proposer, Proposer):
@@ -45,26 +40,9 @@ class HostSource(DraftSource):
                     with self._guard("finished"):
                         proposer.finished(event.sequence_id, event.reason)
 
-    def propose(self, batch: Batch, slots: Slots) -> Draft | None:
-        active = np.flatnonzero(batch.max_draft)
-        if not len(active):
-            return None
-        lengths = slots.lengths.cpu().numpy()[batch.slot]
-        requests = _requests(slots, batch.slot[active], lengths[active], batch.max_draft[active])
-        started = time.perf_counter()
-        drafts = self._ask(requests, slots.sampler.vocab_size)
-        self._seconds += time.perf_counter() - started
-        widths = np.zeros_like(batch.slot)
-        widths[active] = [len(draft) for draft in drafts]
-        owner, offset = spread(widths)
-        tokens = [token for draft in drafts for token in draft]
-        index = slots.upload(count=widths, slot=batch.slot[owner], position=lengths[owner] + offset, token=tokens)
-        slots.tokens[index.slot, index.position] = index.token
-        return Draft(widths, index.count)
-
-    def take_proposer_seconds(self) -> tuple[float, ...]:
-        seconds, self._seconds = self._seconds, 0.0
-        return (seconds,)
+    def guess(self, sequences: Sequence[Known], slots: Slots) -> list[list[int]]:
+        requests = [DraftRequest(each.admit.sequence_id, each.tokens.tolist(), each.max_tokens) for each in sequences]
+        return self._ask(requests, slots.sampler.vocab_size)
 
     def _ask(self, requests: list[DraftRequest], vocab_size: int) -> list[list[int]]:
         """A checked draft for each request. One that is at fault comes back empty."""
@@ -97,13 +75,6 @@ def _place(error: Exception) -> str:
     """The line of the user's method that raised, or nothing if it was its result that was refused."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
     return f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
-
-
-def _requests(slots: Slots, slot_ids: np.ndarray, lengths: np.ndarray, caps: np.ndarray) -> list[DraftRequest]:
-    return [
-        DraftRequest(slots.admitted[slot].sequence_id, slots.tokens[slot, :length].tolist(), cap)
-        for slot, length, cap in zip(slot_ids.tolist(), lengths.tolist(), caps.tolist(), strict=True)
-    ]
 
 
 def _one_each(answers: Iterable[Iterable[int]], count: int) -> list[Iterable[int]]:

@@ -11,11 +11,14 @@ from hwspec.spec_decode.eagle_alignment import Alignment
 from hwspec.spec_decode.proposers.building import UserProposer
 from hwspec.spec_decode.proposers.draft_model import DraftModelSource
 from hwspec.spec_decode.proposers.eagle import EagleSource
+from hwspec.spec_decode.proposers.forced import FittedSource, ForcedSource
 from hwspec.spec_decode.proposers.host import HostSource
 from hwspec.spec_decode.proposers.ngram import STRONG_MATCH, NgramSource
+from hwspec.spec_decode.proposers.prediction import PredictionSource
 from hwspec.spec_decode.proposers.public import Proposer
 from hwspec.spec_decode.proposers.rank_zero import RankZeroSource
 from hwspec.spec_decode.proposers.stack import StackedSource
+from hwspec.spec_decode.proposers.suffix import SuffixMemory, SuffixSource
 from hwspec.workers.info import ProposerTraits
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.step.drafts import DraftSource
@@ -24,7 +27,11 @@ from hwspec.workers.step.slots import Slots
 
 @dataclass(frozen=True)
 class Lineup:
-    """The order is: the user's proposers, n-gram lookup, a model. The last one present is the main source."""
+    """The order is: a request's prediction, the user's proposers, a strong suffix match, forced tokens, n-gram lookup.
+
+    Then comes the main source: a model, the `method`, or else the user's last proposer. Forced tokens stand behind
+    the sources that can guess further, since those drafts get the forced tokens too.
+    """
 
     config: SpeculationConfig
     target: ModelWorker
@@ -35,54 +42,76 @@ class Lineup:
 
     @property
     def looks_up(self) -> bool:
-        """Whether n-gram lookup goes before the model, although the user did not ask for it.
-
-        That means reading values, which is free only on the host. And a fixed length must be kept.
-        """
-        is_auto_chain = self.config.length == "auto" and self.config.topk == 1
-        return self.draft is not None and is_auto_chain and Slots.is_host(self.target.state_device)
+        """Whether n-gram lookup goes before the model, although the user did not ask for it."""
+        return self.draft is not None and self.config.method != "suffix" and self._may_shorten_chains
 
     def traits(self) -> ProposerTraits:
         length, has_model = self.config.length, self.draft is not None
         auto_depth = MAX_MODEL_DEPTH if has_model else MAX_AUTO_TOKENS
-        main_is_users = self.num_proposers > 0 and not has_model and self.config.method != "ngram"
-        users_free_sources = self.num_proposers - main_is_users
+        has_suffix = self.config.method == "suffix"
+        num_on_host = 2 + self._num_free_proposers + has_suffix
         return ProposerTraits(
-            max_depth=length if isinstance(length, int) else auto_depth,
-            num_free_sources=users_free_sources + self.looks_up,
-            num_requested_sources=users_free_sources,
+            max_depth=0 if self.config.method == "free" else length if isinstance(length, int) else auto_depth,
+            num_free_sources=num_on_host + self.looks_up,
+            num_requested_sources=num_on_host,
+            prediction_source=0,
+            grammar_source=num_on_host - 1,
             catches_up=has_model and self.alignment is None,
             follows_target=self.alignment is not None,
             max_context=self.draft.max_model_len if self.draft and self.alignment is None else None,
             lookahead=int(self.alignment is not None and self.alignment.shifted),
-            stops_early=self.looks_up,  # Ending a chain early also reads values and changes its length.
-            listens=any(isinstance(proposer, Proposer) for proposer in self.proposers),
+            # Ending a chain early reads values and changes its length, as a lookup before the model does.
+            stops_early=has_model and self._may_shorten_chains,
+            listens=has_suffix or any(isinstance(proposer, Proposer) for proposer in self.proposers),
         )
 
     def source(self, proposing_ranks: int) -> DraftSource:
         """The one source that this rank's step calls, when the first `proposing_ranks` ranks hold the model."""
-        group = self.target.group
-        own: list[DraftSource] = [HostSource(proposer) for proposer in self.proposers]
+        group, topk = self.target.group, self.config.topk
+        on_host, main = self._sources()
+        lookups: list[DraftSource] = [NgramSource(STRONG_MATCH)] if self.looks_up else []
+        if proposing_ranks == 1:  # Otherwise each rank looks up for itself, and only rank 0 knows the grammars.
+            lookups = [FittedSource(lookup) for lookup in lookups]
         if group.size == 1:
-            return self._stack(own)
+            return StackedSource([*on_host, *lookups], main)
+        if proposing_ranks == 1 and topk == 1:
+            stack = StackedSource([*on_host, *lookups], main) if group.rank == 0 else None
+            return RankZeroSource(stack, group, reads_back=self.num_proposers > 0)
+        # Every rank runs the model or builds the tree, so each must learn which rows a free source has taken.
+        inners = on_host if group.rank == 0 else [None] * self.traits().num_requested_sources
         if proposing_ranks == 1:
-            inner = self._stack(own) if group.rank == 0 else None
-            return RankZeroSource(inner, group, self.config.topk, reads_back=self.num_proposers > 0)
-        # Every rank runs the model, so each must learn which rows the user's proposers have taken.
-        inners = own if group.rank == 0 else [None] * self.num_proposers
-        return self._stack([RankZeroSource(inner, group, reads_back=True) for inner in inners])
+            main = RankZeroSource(main if group.rank == 0 else None, group, topk)
+        return StackedSource([*(RankZeroSource(inner, group, reads_back=True) for inner in inners), *lookups], main)
 
-    def _stack(self, own: list[DraftSource]) -> DraftSource:
-        *free, main = *own, *self._built_in()
-        return StackedSource(free, main) if free else main
+    @property
+    def _may_shorten_chains(self) -> bool:
+        """That means reading values, which is free only on the host. And a fixed length must be kept."""
+        return self.config.length == "auto" and self.config.topk == 1 and Slots.is_host(self.target.state_device)
 
-    def _built_in(self) -> list[DraftSource]:
+    @property
+    def _num_free_proposers(self) -> int:
+        main_is_users = self.num_proposers > 0 and self.draft is None and self.config.method is None
+        return self.num_proposers - main_is_users
+
+    def _sources(self) -> tuple[Sequence[DraftSource], DraftSource | None]:
+        """The free sources that run on the host, and the main source."""
+        config = self.config
+        own: list[DraftSource] = [HostSource(proposer) for proposer in self.proposers]
+        free = [PredictionSource(), *own[: self._num_free_proposers]]
+        main = own[-1] if own[self._num_free_proposers :] else None
+        if config.method == "suffix":
+            depth = config.length if isinstance(config.length, int) else MAX_AUTO_TOKENS
+            memory = SuffixMemory(config.corpus_tokens, depth)
+            free.append(SuffixSource(memory, strong=True))
+            main = SuffixSource(memory, strong=False)
+        elif config.method == "ngram":
+            main = NgramSource(config.prompt_lookup)
+        return [*map(FittedSource, free), ForcedSource()], self._model() or (main and FittedSource(main))
+
+    def _model(self) -> DraftSource | None:
         if self.draft is None:
-            return [NgramSource(self.config.prompt_lookup)] if self.config.method == "ngram" else []
+            return None
         acceptance, topk = ACCEPTANCES[self.config.acceptance], self.config.topk
-        model: DraftSource
         if self.alignment:
-            model = EagleSource(self.draft, acceptance, topk, self.target, self.alignment)
-        else:
-            model = DraftModelSource(self.draft, acceptance, topk, is_stacked=self.num_proposers > 0)
-        return [NgramSource(STRONG_MATCH), model] if self.looks_up else [model]
+            return EagleSource(self.draft, acceptance, topk, self.target, self.alignment)
+        return DraftModelSource(self.draft, acceptance, topk)

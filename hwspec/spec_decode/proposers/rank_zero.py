@@ -21,7 +21,10 @@ class RankZeroSource(DraftSource):
     """Runs a source on rank 0, where `inner` is given, and hands its draft to the other ranks in one broadcast."""
 
     def __init__(self, inner: DraftSource | None, group: Group, topk: int = 1, reads_back: bool = False) -> None:
-        """With `reads_back`, slots on a device wait to learn how many tokens were proposed, and score only those."""
+        """With `reads_back`, slots on a device wait to learn how many tokens were proposed, and score only those.
+
+        They also do in a step that asks a free source, which has waited already.
+        """
         self._inner, self._group, self._topk, self._reads_back = inner, group, topk, reads_back
 
     def hear(self, events: Sequence[SequenceEvent]) -> None:
@@ -40,7 +43,7 @@ class RankZeroSource(DraftSource):
         places = index.slot, slots.lengths[index.slot] + index.offset
         if self._topk == 1:
             counts, slots.tokens[places] = self._broadcast(draft.counts, slots.tokens[places])
-            widths = counts.cpu().numpy() if slots.on_host or self._reads_back else caps
+            widths = counts.cpu().numpy() if slots.on_host or self._reads_back or batch.max_free.any() else caps
             return replace(draft, widths=widths, counts=counts)
         blank = draft.counts.new_zeros(len(caps), caps.max())
         shape = (draft.tree.parents, draft.tree.valid) if draft.tree else (blank, blank)

@@ -18,11 +18,12 @@ class StackedSource(DraftSource):
     The next source must know which rows are left, so a free source's `Draft.widths` count only real tokens.
     """
 
-    def __init__(self, free: Sequence[DraftSource], main: DraftSource) -> None:
+    def __init__(self, free: Sequence[DraftSource], main: DraftSource | None) -> None:
         self._free, self._main = free, main
+        self._all = [*free, main] if main else free
 
     def hear(self, events: Sequence[SequenceEvent]) -> None:
-        for source in (*self._free, self._main):
+        for source in self._all:
             source.hear(events)
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
@@ -36,15 +37,17 @@ class StackedSource(DraftSource):
 
         left = served_by == NONE
         if left.all():
-            return self._main.propose(alone, slots)
+            return self._main.propose(alone, slots) if self._main else None
         rest = replace(alone, max_draft=batch.max_draft * left, num_draft_inputs=batch.num_draft_inputs * left)
-        merged = self._main.propose(rest, slots) or drafts.pop()
+        merged = (self._main and self._main.propose(rest, slots)) or drafts.pop()
         for draft in drafts:  # No two have tokens for the same row.
             merged = replace(merged, widths=merged.widths + draft.widths, counts=merged.counts + draft.counts)
-        return replace(merged, free_source=served_by)
+        tree = merged.tree and merged.tree.with_chains(merged.widths * ~left, slots)
+        return replace(merged, tree=tree, free_source=served_by)
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
-        self._main.observe(batch, slots, target_pass)
+        if self._main:
+            self._main.observe(batch, slots, target_pass)
 
     def take_proposer_seconds(self) -> tuple[float, ...]:
-        return tuple(seconds for source in (*self._free, self._main) for seconds in source.take_proposer_seconds())
+        return tuple(sum(source.take_proposer_seconds()) for source in self._all)

@@ -114,5 +114,5 @@ class DraftSource(ABC):
         """Called after the target's pass, once `slots` has advanced over what was accepted."""
 
     def take_proposer_seconds(self) -> tuple[float, ...]:
-        """How long each of the user's proposers in this source has spent proposing, since the last call."""
+        """How long each source in this one has spent guessing on the host, since the last call."""
         return ()

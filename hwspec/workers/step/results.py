@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hwspec.sampling.logprobs import LogprobRows
+from hwspec.sampling.sampler import NO_TOKEN_LEFT
 from hwspec.workers.messages import Admit, StepResult, TokenLogprobs, WorkResult
 from hwspec.workers.step.stopwatch import Stopwatch
 
@@ -49,6 +50,7 @@ class PendingResult:
     num_scored: Sequence[int]  # [B] rows of the packed tokens and logprobs
     num_prompt_rows: Sequence[int]  # [B] rows of the packed prompt logprobs
     free_sources: Sequence[int | None]  # [B]
+    grammar_faults: Sequence[str | None]  # [B] of any place that was scored
     proposer_seconds: tuple[float, ...]
     stopwatch: Stopwatch  # marked before and after proposing, and at the end
     wait_for_tensors: Callable[[], ResultTensors]
@@ -77,6 +79,7 @@ class PendingResult:
                     num_draft_computed=draft_computed[index],
                     logprobs=logprobs,
                     prompt_logprobs=prompt_logprobs,
+                    grammar_fault=self.grammar_faults[index] if NO_TOKEN_LEFT in tokens[kept] else None,
                 )
             )
             row += self.num_scored[index]

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from hwspec.errors import InvalidInputError
+from hwspec.sampling.grammars.loaded import GrammarChanges, LoadedGrammars
+from hwspec.sampling.params import rules_of
 from hwspec.workers.info import logit_rows
-from hwspec.workers.messages import Step, StepResult, Work
+from hwspec.workers.messages import Admit, Step, StepResult, Work
 from hwspec.workers.step.drafts import NONE, AcceptanceRule, Batch, Draft, DraftSource, TargetPass
 from hwspec.workers.step.indices import run_starts
 from hwspec.workers.step.model import StepModel
@@ -21,7 +25,10 @@ from hwspec.workers.step.tree_paths import keep_accepted_paths
 
 
 class StepRunner:
-    """Runs steps on a target. Every shape here comes from the host, so nothing is read back before `collect`."""
+    """Runs steps on a target. Every shape here comes from the host, so nothing is read back before `collect`.
+
+    A step with a grammar is the exception, since its masks are made on the host from the latest tokens.
+    """
 
     def __init__(
         self,
@@ -37,6 +44,7 @@ class StepRunner:
         self._slots = Slots(info, target.sampling_ops, target.upload)
         self._scorer = Scorer(target, self._slots, accept, logit_rows(info.max_num_seqs))
         self._pending: deque[PendingResult | None] = deque()
+        self._grammars: LoadedGrammars | None = None  # on rank 0, from the first grammar on
 
     @torch.no_grad()
     def submit(self, step: Step) -> None:
@@ -48,7 +56,9 @@ class StepRunner:
         if not self._pending:
             raise RuntimeError("collect() needs a submitted step")
         pending = self._pending.popleft()
-        return pending.wait() if pending else StepResult([])
+        result = pending.wait() if pending else StepResult([])
+        ready = self._grammars.take_ready() if self._grammars else ()
+        return replace(result, ready_grammars=ready) if ready else result
 
     def _apply_changes(self, step: Step) -> None:
         for slot in step.release:
@@ -59,16 +69,35 @@ class StepRunner:
             if step.swap_in:
                 worker.swap_in(step.swap_in)
         for admit in step.admit:
-            self._slots.admit(admit)
+            self._admit(admit)
         self._slots.extend_tables(step.work)
         if step.events and self._proposer:
             self._proposer.hear(step.events)
+        if step.grammars and self._target.group.rank == 0:
+            self._load(step.grammars)
+
+    def _admit(self, admit: Admit) -> None:
+        rules = rules_of(admit.params)
+        if admit.params.structured_outputs and not rules.grammar:
+            raise InvalidInputError("structured_outputs needs an LLM, which compiles it; a worker has no tokenizer")
+        self._slots.admit(admit)
+        if rules.grammar and self._grammars:
+            cursor = self._grammars.cursor(rules.grammar, admit.num_prompt_tokens, rules.special_stop_tokens)
+            self._slots.sampler.constrain(admit.slot, cursor)
+
+    def _load(self, changes: GrammarChanges) -> None:
+        if changes.table:
+            self._grammars = LoadedGrammars(changes.table)
+        assert self._grammars is not None
+        self._grammars.apply(changes)
 
     def _compute(self, work: Sequence[Work], stopwatch: Stopwatch) -> PendingResult:
         slots, batch = self._slots, Batch.of(work)
         slot_ids = slots.upload(slot=batch.slot).slot
+        slots.advance_cursors(batch.slot)
         stopwatch.mark()
         draft = self._propose(batch)
+        slots.after_free_source[batch.slot] = batch.max_free.any(axis=1)
         stopwatch.mark()
 
         target_pass = self._run_target(batch, slots.computed[slot_ids], draft)
@@ -94,6 +123,9 @@ class StepRunner:
             num_scored=scored.sizes.tolist(),
             num_prompt_rows=num_prompt_rows,
             free_sources=_free_sources(draft, len(work)),
+            grammar_faults=[
+                cursor.fault if cursor else None for cursor in map(slots.sampler.cursors.get, batch.slot.tolist())
+            ],
             proposer_seconds=self._proposer.take_proposer_seconds() if self._proposer else (),
             stopwatch=stopwatch,
             wait_for_tensors=tensors.download(self._target.download),
@@ -128,7 +160,7 @@ class StepRunner:
         slots.computed.index_add_(0, index.slot, index.num_tokens + scored.accepted)
         bonus = scored.tokens[index.first_scored + scored.accepted[index.sampling_row]]
         position = slots.computed[index.sampling_slot]
-        # A row whose logits were not numbers has the token -1, which a step that is already queued could not embed.
+        # A row that failed has a negative token, which a step that is already queued could not embed.
         slots.tokens[index.sampling_slot, position] = bonus.clamp(min=0)
         slots.lengths[index.sampling_slot] = position + 1
 

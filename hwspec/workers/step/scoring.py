@@ -120,9 +120,10 @@ class Scorer:
             scores = sampler.scores(logits, some)
             if candidates and self._accept:
                 offered = self._with_probs(candidates[part], probs, places, part) if probs else candidates[part]
-                tokens[part] = self._accept(sampler, scores, some, offered)
+                chosen = self._accept(sampler, scores, some, offered)
             else:
-                tokens[part] = sampler.sample(scores, some)
+                chosen = sampler.sample(scores, some)
+            tokens[part] = sampler.with_dead_ends(chosen, logits, some)
             if top_logprobs is not None:
                 logprobs.append(compute_logprobs(logits, tokens[part].clamp(min=0), top_logprobs))
         return tokens, _join(logprobs)

@@ -36,6 +36,7 @@ class Slots:
         self.lengths, self.computed, self.draft_computed = self._counters
         self.sampler = Sampler(ops, self.tokens, info.vocab_size, info.eos_token_ids, to_device)
         self.admitted: dict[int, Admit] = {}
+        self.after_free_source = np.zeros(count, dtype=bool)  # [slots] host; whether the slot's last step asked one
         self._to_device = to_device
 
     @staticmethod
@@ -61,6 +62,7 @@ class Slots:
 
     def release(self, slot: int) -> None:
         del self.admitted[slot]
+        self.sampler.cursors.pop(slot, None)
 
     def admit(self, admit: Admit) -> None:
         slot, length = admit.slot, len(admit.token_ids)
@@ -70,6 +72,13 @@ class Slots:
         placeholders = admit.num_prompt_tokens if admit.embeds and not admit.embeds.has_token_ids else 0
         self.sampler.admit(slot, admit.params, admit.seed, admit.num_prompt_tokens, placeholders)
         self.admitted[slot] = admit
+
+    def advance_cursors(self, slots: np.ndarray) -> None:
+        """Move the grammars of these slots past their known tokens. On a device, that waits for the step before."""
+        if cursors := [(slot, self.sampler.cursors[slot]) for slot in slots.tolist() if slot in self.sampler.cursors]:
+            lengths = self.lengths.tolist()
+            for slot, cursor in cursors:
+                cursor.advance(self.tokens[slot, cursor.length : lengths[slot]].tolist())
 
     def extend_tables(self, work: Sequence[Work]) -> None:
         entries = [(item.slot, *entry) for item in work for entry in enumerate(item.new_blocks, item.first_new_block)]

@@ -31,8 +31,9 @@ def keep_accepted_paths(
     target: StepModel, slots: Slots, batch: Batch, tree: Tree, scored: Scored, target_pass: TargetPass
 ) -> tuple[Scored, TargetPass]:
     """Find each tree's accepted path, and put it first: in the slots' tokens, the target's cache and the results."""
-    depths = np.maximum(scored.sizes - 1, 0) // tree.topk
-    accepted, moves = _find_paths(slots, batch, tree, scored, depths)
+    level_sizes = tree.level_sizes()
+    depths = np.maximum(scored.sizes - 1, 0) // level_sizes
+    accepted, moves = _find_paths(slots, batch, tree, scored, depths * (level_sizes > 1))  # A chain is in its place.
     order = torch.arange(len(scored.tokens), device=accepted.device)
     cache_moves = None
     if len(moves.node):

@@ -111,7 +111,9 @@ def test_a_strong_match_replaces_the_draft_model_and_runs_longer(make_llm, targe
     executor = Priced(Reciter(WorkerConfig(target), passage * 2), useless, free=17)
     llm = make_llm(executor, async_scheduling=overlap)
     assert tokens(llm.generate({"prompt_token_ids": passage}, greedy(max_tokens=100))) == [passage]
-    assert max(len(each.token_ids) for results in executor.results for each in results if each.free_source == 0) > 9
+    assert (
+        max(len(each.token_ids) for results in executor.results for each in results if each.free_source is not None) > 9
+    )
     assert len(executor.results) < 25
 
 

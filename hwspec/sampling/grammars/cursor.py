@@ -1,0 +1,123 @@
+"""Following one sequence through its grammar, and along each path of its drafts."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hwspec.sampling.grammars.compiler import fault_of
+from hwspec.sampling.grammars.tokens import TokenTable
+
+# llguidance limits a mask's work to some 20 ms, except that it expands forced text whole, however long that is.
+MAX_MASK_SECONDS = 0.25
+
+
+@dataclass
+class Compiled:
+    """What the sequences with one grammar share."""
+
+    start: Any  # an `LLMatcher`
+    table: TokenTable
+    is_too_slow: bool = False  # If so all of them end, or each of a request's choices would hold up the step in turn.
+
+
+class _State:
+    """The grammar after some tokens."""
+
+    __slots__ = ("mask", "matcher", "successors")
+
+    def __init__(self, matcher: Any) -> None:
+        self.matcher = matcher
+        self.mask: bytes | None = None  # bit t % 8 of byte t // 8 allows token t
+        self.successors: dict[int, _State] = {}
+
+
+class Cursor:
+    """Where a sequence stands in its grammar. A `path` is draft tokens that follow the known ones.
+
+    A matcher is never rolled back, since llguidance's next mask can then be stale. Each draft token gets a copy, and
+    the copy of the last accepted one carries on. So a matcher sees the same calls with and without speculation.
+    """
+
+    def __init__(self, compiled: Compiled, length: int, stop_tokens: Collection[int]) -> None:
+        """`length` is the prompt's. `stop_tokens` may end the answer wherever EOS may."""
+        self.length = length  # the known tokens that it has passed
+        self.fault: str | None = None  # why a mask since the last `advance` allowed nothing
+        self._compiled, self._stop_tokens = compiled, stop_tokens
+        self._endings = {*compiled.table.eos_token_ids, *stop_tokens}
+        self._state = _State(compiled.start.deep_copy())
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Pass tokens that have become known."""
+        for token in tokens:
+            if token not in self._state.successors:
+                self._state.matcher.consume_token(token)
+            self._state = self._state.successors.get(token) or _State(self._state.matcher)
+        self.length += len(tokens)
+        if tokens:
+            self.fault = None
+
+    def mask(self, path: Sequence[int]) -> bytes | None:
+        """The tokens that may follow, or None if the answer cannot go on after `path`."""
+        state, count = self._walk(path)
+        return self._mask_of(state) if count == len(path) else None
+
+    def allowed_part(self, path: Sequence[int]) -> list[int]:
+        """The path up to its first token that the grammar forbids, or that ends the answer."""
+        return list(path[: self._walk(path)[1]])
+
+    def with_forced(self, path: Sequence[int], max_tokens: int) -> list[int]:
+        """An allowed path and then the text that the grammar forces, as the model would usually write it."""
+        state, _ = self._walk(path)
+        if len(path) >= max_tokens or not self._mask_of(state).strip(b"\0"):
+            return list(path)
+        probe = state.matcher.deep_copy()
+        forced = probe.compute_ff_tokens()[:max_tokens]
+        probe.consume_tokens(forced)
+        # llguidance leaves out a last token that could run on into free text, as ` "` could. It seldom does.
+        likely = self._compiled.table(probe.compute_ff_bytes())
+        return self.allowed_part([*path, *forced, *likely][:max_tokens])
+
+    def _walk(self, path: Iterable[int]) -> tuple[_State, int]:
+        """The state after the allowed part of a path, and that part's length."""
+        state, count = self._state, 0
+        for token in path:
+            if token not in state.successors:
+                if token in self._endings or not _allows(self._mask_of(state), token):
+                    break
+                state.successors[token] = _State(state.matcher.deep_copy())
+                state.successors[token].matcher.consume_token(token)
+            state, count = state.successors[token], count + 1
+        return state, count
+
+    def _mask_of(self, state: _State) -> bytes:
+        if state.mask is None:
+            state.mask = self._compute_mask(state.matcher)
+        return state.mask
+
+    def _compute_mask(self, matcher: Any) -> bytes:
+        compiled = self._compiled
+        nothing = bytes(mask_bytes(len(compiled.table.tokens)))
+        if compiled.is_too_slow:
+            self.fault = f"the grammar needed more than {MAX_MASK_SECONDS} s for one token"
+            return nothing
+        started = time.thread_time()
+        mask = matcher.compute_bitmask()[: len(nothing)]
+        compiled.is_too_slow = time.thread_time() - started > MAX_MASK_SECONDS
+        if matcher.is_error():  # Its own mask would now allow EOS, and the answer would seem to be complete.
+            self.fault = f"the grammar failed: {fault_of(matcher)}"
+            return nothing
+        if self._stop_tokens and _allows(mask, compiled.table.eos_token_id):
+            bits = int.from_bytes(mask, "little") | sum(1 << token for token in set(self._stop_tokens))
+            return bits.to_bytes(len(mask), "little")
+        return mask
+
+
+def mask_bytes(vocab_size: int) -> int:
+    return -(-vocab_size // 8)
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token >> 3] >> (token & 7) & 1)

@@ -1,0 +1,37 @@
+"""What an answer may consist of. The parser and the grammar both follow this, so that they agree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hwspec.text.reasoning import Reasoning
+from hwspec.text.tools.formats import HERMES, CallFormat
+from hwspec.text.tools.toolset import Toolset
+
+
+@dataclass(frozen=True)
+class AnswerForm:
+    """Perhaps reasoning, then content or calls or both."""
+
+    reasoning: Reasoning | None = None
+    toolset: Toolset | None = None  # None if no tool may be called
+    format: CallFormat = HERMES
+    is_structured: bool = False  # If so, the content is held to a grammar, and an answer is either content or calls.
+
+    @property
+    def enforces_calls(self) -> bool:
+        if self.toolset is None:
+            return False
+        return (
+            self.toolset.must_call or self.is_structured or any(tool.strict for tool in self.toolset.callable.values())
+        )
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.is_structured or self.enforces_calls
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Those that the parser looks for."""
+        of_reasoning = (self.reasoning.opening, self.reasoning.closing) if self.reasoning else ()
+        return of_reasoning + (self.format.tags if self.toolset else ())
