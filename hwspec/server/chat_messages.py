@@ -11,9 +11,9 @@ from hwspec.text.answers.parts import Part
 class MessageWriter:
     """Gives what each delta adds to one choice's message. A whole answer gets a call only once it has ended well."""
 
-    def __init__(self, streams: bool) -> None:
+    def __init__(self, streams: bool, has_tools: bool) -> None:
         self.has_calls = False
-        self._streams, self._has_content = streams, False
+        self._streams, self._has_tools, self._has_content = streams, has_tools, False
         self._index = -1  # of the latest call
         self._call: list[Part] = []  # its parts, for a whole answer
 
@@ -25,7 +25,7 @@ class MessageWriter:
         if calls := self._call_pieces(parts) if self._streams else self._whole_calls(parts):
             fields["tool_calls"] = calls
         self.has_calls |= any(part.kind == "call_end" for part in parts)
-        if content := delta.content:
+        if (content := delta.content) or not self._has_tools:  # A client without tools may count on a string.
             fields["content"], self._has_content = content, True
         elif delta.finish_reason and not self._has_content:
             fields["content"] = None if self.has_calls else ""

@@ -107,7 +107,9 @@ class ChatFormat(Format):
     def __init__(self, body: ChatRequest, speller: Speller) -> None:
         super().__init__(body, speller)
         self._top = body.top_logprobs if body.logprobs else None
-        self._messages = defaultdict[int, MessageWriter](partial(MessageWriter, body.stream))  # by choice
+        self._messages = defaultdict[int, MessageWriter](
+            partial(MessageWriter, body.stream, bool(body.tools))
+        )  # by choice
         self._message_field = "delta" if body.stream else "message"
         # The openai client's stream helper counts the logprobs in the first chunk of a later choice twice.
         self.opens_with_empty_chunk = body.logprobs and body.n > 1

@@ -150,13 +150,6 @@ class Speculating:
         assert tokens(group.llm.generate(PROMPTS, PARAMS)) == expected
         assert 0 < group.llm.stats().acceptance_rate < 1
 
-    def test_constrained_tokens_equal_one_ranks(self, group, models):
-        params = SamplingParams(
-            n=2, seed=0, max_tokens=20, structured_outputs={"regex": "is=[a-z]{6};"}, prediction="is=a"
-        )
-        with LLM(models.target, device="cpu") as alone:
-            assert tokens(group.llm.generate(PROMPTS, params)) == tokens(alone.generate(PROMPTS, params))
-
     def test_the_draft_is_split_as_asked(self, group, models):
         draft, whole = group.llm.describe().speculation.draft, CPUWorker(config(models.draft)).describe()
         assert draft.tensor_parallel_size == self.draft_size
@@ -261,6 +254,12 @@ def test_a_named_proposer_is_built_on_rank_0_alone_and_learns_across_requests(mo
     (builder,) = (model / "proposers.jsonl").read_text().split()
     assert int(builder) != os.getpid()
     assert_nothing_is_left()
+
+
+def test_rank_0_compiles_a_grammar_and_follows_a_prediction(plain, target, draft):
+    params = SamplingParams(n=2, seed=0, structured_outputs={"regex": "is=[a-z]{6};"}, prediction="is=a")
+    with LLM(target, device="cpu", tensor_parallel_size=2, speculative_config={"model": draft}) as llm:
+        assert tokens(llm.generate(PROMPTS, params)) == tokens(plain.generate(PROMPTS, params))
 
 
 def test_a_head_drafts_on_two_ranks_for_a_prompt_of_embeddings(tmp_path):

@@ -233,6 +233,12 @@ def test_a_response_that_is_cut_short_is_incomplete(client, speaker):
         assert (response.output_text, response.output[0].status) == ("one", "incomplete")
 
 
+def test_without_tools_every_chunk_has_content(client, speaker):
+    speaker.say("<think>Hm.</think>\n\nYes.")
+    deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**GREEDY, messages=HI, stream=True)]
+    assert "".join(delta.content for delta in deltas) == "Yes."
+
+
 def test_each_api_can_turn_reasoning_off(served, speaker):
     speaker.say()
     fields = {

@@ -1,0 +1,1 @@
+"""Predictions, structured output and suffix matches, on work like an agent's."""
