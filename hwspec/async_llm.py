@@ -73,8 +73,15 @@ class AsyncLLM(Frontend):
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
-        template = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
-        options = ChatOptions(*template, tools, tool_choice, parallel_tool_calls)
+        options = ChatOptions(
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+        )
         checked = await asyncio.to_thread(self._read_chats, messages, sampling_params, unknown, options)
         return await self._complete(checked, use_tqdm)
 

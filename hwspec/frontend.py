@@ -23,6 +23,7 @@ from hwspec.engine.request import Event, Request
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
 from hwspec.options import is_integer, refusal, refuse_unknown
+from hwspec.sampling.grammars.params import structure_of
 from hwspec.sampling.params import SamplingParams
 from hwspec.text.answers.form import AnswerForm
 from hwspec.text.tokenizer import find_tokenizer
@@ -168,8 +169,8 @@ class Frontend:
                 copy = copies[id(item_params)]
                 prompt = read(item, self._reader.room(copy))
                 check_pair(prompt, copy)
-            if copy.structured_outputs:
-                prompt = replace(prompt, form=replace(prompt.form, is_structured=True))
+            if structure := structure_of(copy.structured_outputs):
+                prompt = replace(prompt, form=prompt.form.structured(structure.json))
             checked.append((prompt, copy))
         if any(copy.prediction for copy in copies.values()):
             self._note_prediction()

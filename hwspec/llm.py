@@ -65,8 +65,15 @@ class LLM(Frontend):
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
-        template = chat_template, add_generation_prompt, continue_final_message, chat_template_kwargs
-        options = ChatOptions(*template, tools, tool_choice, parallel_tool_calls)
+        options = ChatOptions(
+            chat_template,
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+        )
         return self._complete(self._read_chats(messages, sampling_params, unknown, options), use_tqdm)
 
     def stream(

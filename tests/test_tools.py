@@ -69,9 +69,10 @@ RICH = {
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
         "either": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 5, "maximum": 6}]},
         "place": {"$ref": "#/$defs/place"},
+        "short": {"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 3},
         "maybe": {"type": ["string", "null"], "enum": ["a", None]},
     },
-    "required": ["unit", "code", "either", "place"],
+    "required": ["unit", "code", "either", "place", "short"],
     "$defs": {"place": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
 }
 EITHER = {"anyOf": [{"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}]}
@@ -79,7 +80,7 @@ EITHER = {"anyOf": [{"properties": {"a": {"const": 1}}, "required": ["a"], "addi
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_a_model_that_knows_nothing_makes_valid_calls_when_it_must(tagged, make_llm, name):
-    schemas = {"rich": RICH, "rich_too": EITHER, "none": {"type": "object", "properties": {}}}
+    schemas = {"rich": RICH, "rich_too": EITHER, "none": {"type": "object", "properties": {}, "examples": []}}
     tools = [{"name": tool, "parameters": schema, "strict": True} for tool, schema in schemas.items()]
     llm = make_llm(tagged, reasoning_parser="none", speculative_config={"method": "free"})
     params, options = SamplingParams(n=8, seed=0, max_tokens=600), {"tools": tools, "chat_template": TEMPLATES[name]}
@@ -88,15 +89,28 @@ def test_a_model_that_knows_nothing_makes_valid_calls_when_it_must(tagged, make_
             (call,) = answer.tool_calls
             assert (answer.finish_reason, answer.content, call.name in allowed) == ("stop", "", True)
             jsonschema.validate(json.loads(call.arguments), schemas[call.name])
+            assert call.name != "none" or call.arguments == "{}"
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 def test_with_structured_outputs_an_answer_is_content_or_calls(ask, name):
-    params = {"structured_outputs": {"json": {"properties": {"name": {"type": "string"}}, "type": "object"}}}
+    params = {"structured_outputs": {"json": {"properties": {"name": {}, "legs": {}}, "required": ["legs"]}}}
     thought = THOUGHTS.get(name, "")
     assert calls(ask(thought + WRITTEN[name].removeprefix("<|python_tag|>"), name, params=params)) == CALLS
-    output = ask(thought + '{"name": "weather forecast"}', name, params=params)
-    assert (output.outputs[0].content, calls(output)) == ('{"name": "weather forecast"}', [])
+    output = ask(thought + '{"name": "weather", "legs": 4}', name, params=params)
+    assert (output.outputs[0].content, calls(output)) == ('{"name": "weather", "legs": 4}', [])
+
+
+def test_structured_content_that_could_pass_for_a_call_is_content(ask):
+    text, params = '{"name": "weather", "parameters": {"days": 77}}', {"structured_outputs": {"json_object": True}}
+    assert ask(text, "llama3", params=params, tools=STRICT).outputs[0].content == text
+    assert calls(ask(WRITTEN["llama3"], "llama3", params=params, tools=STRICT)) == CALLS
+
+
+def test_an_empty_value_without_quotes_leaves_the_next_one_enforced(ask):
+    text = THOUGHTS["qwen3.5"] + WRITTEN["qwen3.5"].replace("Zürich\n", "")
+    assert calls(ask(text, "qwen3.5", tools=STRICT))[0][1] == {"city": "", "days": 2}
+    assert calls(ask(text.replace("2", "0"), "qwen3.5", tools=STRICT))[0][1]["days"] != 0
 
 
 @pytest.mark.parametrize("name", THOUGHTS)

@@ -55,7 +55,7 @@ def serve(
         int, typer.Option(min=0, max=86400, help="Seconds that open requests may run on after SIGTERM or Ctrl-C.")
     ] = 30,
 ) -> None:
-    """Serve a model over OpenAI's HTTP API."""
+    """Serve a model over OpenAI's and Anthropic's HTTP APIs."""
     model = settings.choose_model(model_argument)
     options = ServerOptions(
         names=served_model_name or [model],

@@ -68,7 +68,7 @@ class Choice:
             self._logprobs += rows
         logprobs = None if sequence.params.logprobs is None else rows
         return Delta(
-            self.index, text, token_ids, logprobs, self.finish_reason, self._stop_reason, None, parts, self.error
+            self.index, text, token_ids, logprobs, self.finish_reason, self._stop_reason, parts=parts, error=self.error
         )
 
     def output(self) -> CompletionOutput:
@@ -92,7 +92,7 @@ class Choice:
     def _fail(self, token: int, result: WorkResult) -> str:
         """End because no token could be chosen, and return the text that was held back."""
         self.finish_reason = "error"
-        self.error = result.grammar_fault or _DEAD_END if token == NO_TOKEN_LEFT else NOT_NUMBERS
+        self.error = (result.grammar_fault or _DEAD_END) if token == NO_TOKEN_LEFT else NOT_NUMBERS
         return self._stops.held + (self._detokenizer.rest() if self._detokenizer else "")
 
     def _split(self, text: str) -> str:

@@ -55,10 +55,10 @@ class Constraints:
         structure = structure_of(params.structured_outputs)
         rules = Rules(self._reader.encoder("a grammar").vocabulary)
         source = write_answer(rules, structure, form, loose)
-        if (matcher := compiler.compile(source).result()).is_error():
+        if (compiled := compiler.compile(source).result()).start.is_error():
             whole = f"structured_outputs.{structure.kind}" if structure else "tools"
-            raise InvalidInputError(rules.explain(fault_of(matcher), whole))
-        return Grammar(source, matcher)
+            raise InvalidInputError(rules.explain(fault_of(compiled.start), whole))
+        return Grammar(source, compiled)
 
     def _compiler_for(self, what: str) -> Compiler:
         if not self._reader.tokenizer(what).is_fast:

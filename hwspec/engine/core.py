@@ -83,9 +83,11 @@ class Engine:
         params, prompt = request.params, request.prompt.token_ids
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         limit = self.info.max_model_len
+        ids = list(itertools.islice(self._sequence_ids, params.n))
         for index in range(params.n):
             sequence = Sequence(
-                id=next(self._sequence_ids),
+                id=ids[index],
+                request_id=ids[0],
                 token_ids=list(prompt),
                 num_prompt_tokens=len(prompt),
                 max_len=min(limit, len(prompt) + (params.max_tokens or limit)),

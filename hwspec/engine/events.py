@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hwspec.engine.sequence import Sequence
+from hwspec.sampling.params import shallow_clone
 from hwspec.workers.messages import Admitted, Finished, Kept, SequenceEvent
 
 
@@ -26,7 +27,7 @@ class EventQueue:
     def admitted(self, sequence: Sequence) -> None:
         if self._listens and sequence.params.speculative and sequence.id not in self._open:
             self._open.add(sequence.id)
-            prompt, params = tuple(sequence.token_ids), sequence.params.clone()
+            prompt, params = tuple(sequence.token_ids), shallow_clone(sequence.params)
             self._events.append(Admitted(sequence.id, prompt, params, sequence.cache_salt))
 
     def kept(self, sequence: Sequence, token_ids: Iterable[int]) -> None:

@@ -21,11 +21,13 @@ def read_params(given: object, reader: PromptReader, info: WorkerInfo) -> Sampli
     reader.check_ids("logit_bias", list(params.logit_bias or ()))
     if params.allowed_token_ids:
         params.allowed_token_ids = reader.check_ids("allowed_token_ids", params.allowed_token_ids)
-    words, prediction = (
-        (_bad_words(params, reader), _stop_string_tokens(params, reader)),
-        _prediction(params, reader, info),
+    rules = TokenRules(
+        eos_token_ids=info.eos_token_ids,
+        bad_words=_bad_words(params, reader),
+        stop_string_tokens=_stop_string_tokens(params, reader),
+        prediction=_prediction(params, reader, info),
     )
-    set_rules(params, TokenRules(info.eos_token_ids, *words, prediction=prediction))
+    set_rules(params, rules)
     _check_that_a_token_is_left(params)
     return params
 

@@ -161,6 +161,7 @@ class Scheduler:
                     num_computed=sequence.num_computed,
                     num_draft_computed=sequence.num_draft_computed,
                     embeds=sequence.embeds,
+                    request_id=sequence.request_id,
                 )
             )
         return admits, swap_in

@@ -24,6 +24,7 @@ class Sequence:
     needs_prompt_logprobs: bool = False
     embeds: PromptEmbeds | None = None
     cache_salt: str | None = None
+    request_id: int = 0  # the id of its request's first sequence
     caller: object = None  # the same for all sequences of one call; callers take turns in the queue
 
     slot: int | None = None

@@ -7,7 +7,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from hwspec import vllm_options
 from hwspec.errors import InvalidInputError
@@ -25,6 +25,8 @@ MAX_LOGIT_BIAS = 1e9
 MAX_PREDICTION_CHARS = 2**20
 # Lower temperatures count as greedy: dividing by them could overflow, and noise would only break exact ties.
 GREEDY_BELOW = 1e-6
+
+P = TypeVar("P", bound="SamplingParams")
 
 
 @dataclass(frozen=True)
@@ -124,9 +126,8 @@ class SamplingParams(Options, metaclass=vllm_options.TakesVllmOptions):
 
     def clone(self) -> Self:
         """A copy that can be changed without changing this one."""
-        twin = copy.copy(self)
-        for name in self.names():
-            twin._set(name, (copy.deepcopy if name == "structured_outputs" else copy.copy)(getattr(self, name)))
+        twin = shallow_clone(self)
+        twin.structured_outputs = copy.deepcopy(self.structured_outputs)
         return twin
 
     @property
@@ -137,6 +138,14 @@ class SamplingParams(Options, metaclass=vllm_options.TakesVllmOptions):
         """The tokens that end a choice."""
         eos = () if self.ignore_eos else (*eos_token_ids, *self._rules.eos_token_ids)
         return frozenset(self.stop_token_ids or ()).union(eos)
+
+
+def shallow_clone(params: P) -> P:
+    """A copy of each field. It shares a schema, which may be large, and which nothing reads once it is compiled."""
+    twin = copy.copy(params)
+    for name in params.names():
+        twin._set(name, copy.copy(getattr(params, name)))
+    return twin
 
 
 def checked_copy(params: object) -> SamplingParams:

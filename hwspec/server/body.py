@@ -32,6 +32,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
 }
 _ADVICE = {
     "functions": "use 'tools'",

@@ -47,7 +47,10 @@ class ApiError(Exception):
 
     def for_anthropic(self) -> dict[str, Any]:
         kind = _ANTHROPIC_KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message[:MAX_MESSAGE_CHARS]}}
+        error: dict[str, Any] = {"type": kind, "message": self.message[:MAX_MESSAGE_CHARS]}
+        if self.param == "thread":  # On this code, the client's tool runner goes on without a thread on the server.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
     def response(self, path: str) -> Response:
         body = json.dumps(self.for_anthropic()).encode() if path.startswith(ANTHROPIC_PATH) else self.body()

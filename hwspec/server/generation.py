@@ -82,14 +82,14 @@ def read_job(given: GenerationBody, model: str, llm: ServedLLM, chat_template: s
     num_echo_bytes = answer.add_prompts([prompt for prompt, _ in checked])
     checked = [(replace(prompt, text=None), params) for prompt, params in checked]
     return Job(
-        checked,
-        answer,
-        num_echo_bytes,
-        body.stream,
-        body.n,
-        body.token_limit != 0,
-        _num_grammar_chars(*checked[0]),
-        field,
+        checked=checked,
+        answer=answer,
+        num_echo_bytes=num_echo_bytes,
+        streams=body.stream,
+        n=body.n,
+        has_output=body.token_limit != 0,
+        num_grammar_chars=_num_grammar_chars(*checked[0]),
+        schema_field=field,
     )
 
 

@@ -37,10 +37,10 @@ class Renderer:
         self._call_parser, self._reasoning_parser = config.tool_call_parser, config.reasoning_parser
         self._added_tokens = vocabulary.added_ids
         self._abilities: dict[str, Abilities] = {}  # of the last template, by its source
-        # A special token in a message counts as typed. So one that `teach` writes there has a secret stand-in, which
-        # is as long as the token, and leaves the places of the typed ones as they are.
+        # A special token in a message counts as typed. So one that `teach` writes there has a secret placeholder,
+        # which is as long as the token, and leaves the places of the typed ones as they are.
         special = {tag for format in FORMATS.values() for tag in format.tags} & vocabulary.special_ids.keys()
-        self._stand_ins = {tag: "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in tag) for tag in special}
+        self._placeholders = {tag: "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in tag) for tag in special}
 
     def render(
         self,
@@ -56,13 +56,13 @@ class Renderer:
             known = find_format(self._call_parser, template.source)
             form = AnswerForm(toolset=toolset if toolset.callable else None, format=known or HERMES)
             able, declared = self._abilities_of(template, known is not None), list(toolset.declared.values())
-            conversation = teach([*map(read_message, conversation)], declared, form.format, able, self._stand_ins)
+            conversation = teach([*map(read_message, conversation)], declared, form.format, able, self._placeholders)
             tools = [tool.for_template() for tool in declared if able.tools]
         messages, text = template.fit(conversation, tools)
         check_size(text)
         chat = self._typed_tokens.find(template, messages, text)
-        for tag, stand_in in self._stand_ins.items() if toolset else ():
-            chat = replace(chat, text=chat.text.replace(stand_in, tag))
+        for tag, placeholder in self._placeholders.items() if toolset else ():
+            chat = replace(chat, text=chat.text.replace(placeholder, tag))
         return chat, replace(form, reasoning=self._reasoning(template, conversation[-1], chat.text))
 
     def _abilities_of(self, template: ChatTemplate, has_known_format: bool) -> Abilities:

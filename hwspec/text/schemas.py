@@ -12,6 +12,14 @@ from hwspec.text.json_text import nesting_of, parse_json
 
 MAX_SCHEMA_CHARS = 2**18
 MAX_SCHEMA_NESTING = 60  # lists and objects; an object inside another's properties takes two
+DEFINITIONS = ("$defs", "definitions")
+_KEYWORDS = frozenset(
+    """$comment $defs $dynamicRef $id $ref $schema additionalProperties allOf anyOf const contains default definitions
+    dependencies dependentRequired dependentSchemas description else enum examples exclusiveMaximum exclusiveMinimum
+    format if items maxContains maximum maxItems maxLength maxProperties minContains minimum minItems minLength
+    minProperties multipleOf not oneOf pattern patternProperties prefixItems properties propertyNames required then
+    title type unevaluatedItems unevaluatedProperties uniqueItems""".split()  # noqa: SIM905
+)
 
 Schema = dict[str, Any]
 
@@ -22,7 +30,7 @@ def read_schema(name: str, given: Any) -> Schema:
         given = _schema_of_class(name, given)
     if not isinstance(given, str | Mapping):
         raise refusal(name, "a JSON schema, as a dict, a string or a pydantic class", given)
-    too_deep = InvalidInputError(f"{name} may be nested at most {MAX_SCHEMA_NESTING} deep")
+    too_deep = InvalidInputError(f"{name} may be nested at most {MAX_SCHEMA_NESTING} deep, in JSON lists and objects")
     try:
         text = given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(dict(given), allow_nan=False)
         schema = parse_json(text) if len(text) <= MAX_SCHEMA_CHARS else None
@@ -36,37 +44,26 @@ def read_schema(name: str, given: Any) -> Schema:
         raise refusal(name, "a JSON schema, which is an object", schema)
     if nesting_of(schema) > MAX_SCHEMA_NESTING:
         raise too_deep
+    if schema and _KEYWORDS.isdisjoint(schema):  # It would allow anything, which cannot be what was meant.
+        raise refusal(name, "a JSON schema, with keywords such as 'type' and 'properties'", schema)
     return schema
 
 
-def branches_of(schema: Any, root: Schema) -> list[Schema]:
-    """The alternatives that a schema allows, through `anyOf`, `oneOf` and references to the definitions of `root`."""
-    branches: list[Schema] = []
-    pending, followed = [schema], set()
-    while pending:
-        each = pending.pop()
-        if not isinstance(each, dict):
-            branches.append({})
-        elif isinstance(reference := each.get("$ref"), str) and (target := _definition(reference, root)):
-            if reference not in followed:
-                followed.add(reference)
-                pending.append(target | {key: value for key, value in each.items() if key != "$ref"})
-        elif isinstance(options := each.get("anyOf", each.get("oneOf")), list):
-            pending += options
-        else:
-            branches.append(each)
-    return branches
-
-
-def _definition(reference: str, root: Schema) -> Schema | None:
-    section, _, name = reference.removeprefix("#/").partition("/")
-    definitions = root.get(section) if section in ("$defs", "definitions") else None
+def referred_to(schema: Schema, root: Schema) -> Schema | None:
+    """The definition of `root` that a schema's `$ref` names, if any."""
+    section, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
+    definitions = root.get(section) if section in DEFINITIONS else None
     target = definitions.get(name) if isinstance(definitions, dict) else None
     return target if isinstance(target, dict) else None
 
 
 def _schema_of_class(name: str, model: Any) -> Schema:
+    """A class would drop other keys, and a small model would write them for ever, so they are not allowed."""
     try:
-        return model.model_json_schema()
+        schema = model.model_json_schema()
     except Exception as error:  # the hooks of a class may raise anything
         raise InvalidInputError(f"{name} is the class {model.__name__}, which has no JSON schema: {error}") from error
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema

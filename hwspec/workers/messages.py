@@ -37,6 +37,7 @@ class Admit:
     num_computed: int = 0  # leading tokens whose target KV is already in the sequence's blocks
     num_draft_computed: int = 0  # the same for the draft's KV
     embeds: PromptEmbeds | None = None
+    request_id: int = 0  # the same for all choices of a request
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,11 @@ import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
+from typing import Literal
 
 import jsonschema
 import pydantic
@@ -93,7 +96,7 @@ class Pet(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("structure", "pattern"),
     [
-        ({"json": Pet}, r'\{"legs": -?[0-8], "is_tame": (true|false)(\}|, .*)'),
+        ({"json": Pet}, r'\{"legs": -?[0-8], "is_tame": (true|false)\}'),
         ({"json": '\ufeff{"type": "boolean"}'}, "true|false"),
         ({"regex": r"\d{2}/[äö]\n"}, r"[0-9]{2}/[äö]\n"),
         ({"regex": "^(ab|c){1,3}$"}, "(ab|c){1,3}"),
@@ -107,6 +110,22 @@ def test_each_kind_holds_every_choice(plain, structure, pattern):
     texts = answers(plain, held_to({"n": 12, "temperature": 3, "logit_bias": bias}, **structure))
     assert [text for text in texts if not re.fullmatch(pattern, text, re.DOTALL)] == []
     assert len(set(texts)) > 1
+
+
+def test_pydantics_unions_and_formats_give_objects_that_it_takes(plain):
+    class Cat(pydantic.BaseModel):
+        kind: Literal["cat"] = "cat"
+
+    class Dog(pydantic.BaseModel):
+        kind: Literal["dog"] = "dog"
+        chip: pydantic.UUID4
+
+    class Home(pydantic.BaseModel):
+        pet: Cat | Dog = pydantic.Field(discriminator="kind")
+        place: Path
+
+    texts = answers(plain, held_to({"n": 16, "temperature": 3, "logit_bias": biased(plain, '"', 15)}, json=Home))
+    assert {type(Home.model_validate_json(text).pet) for text in texts} == {Cat, Dog}
 
 
 def test_json_object_gives_an_object(plain):
@@ -168,7 +187,7 @@ def nested(depth):
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": {"$ref": "#"}}, "json cannot be enforced"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json": {"type": "null", "x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json": nested(60)}, "nested at most 60 deep"),
         ({"json": {"title": "a" * 2**18}}, "at most 262,144 characters"),
         ({"json": {}, "whitespace_pattern": r"\s*"}, "upper bounds"),
@@ -179,6 +198,10 @@ def nested(depth):
         ({"choice": ["\ud800"]}, "not valid Unicode"),
         ({"grammar": "start: missing"}, "grammar cannot be enforced: .*missing"),
         ({"grammar": 'start: a\na[stop="x"]: /.*/'}, "stop="),
+        ({"grammar": 'start ::= "a"'}, "a rule named root"),
+        ({"grammar": 'root ::= "a"\n' * 2000}, "too large for GBNF"),
+        ({"json": {"name": "pet", "schema": {"type": "null"}}}, "keywords such as"),
+        ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "may overlap; use anyOf"),
         ({"grammar": "root ::= ("}, "not valid GBNF"),
         ({"regex": "a", "structural_tag": "{}"}, "'structural_tag' is not supported"),
     ],
@@ -219,10 +242,26 @@ def test_a_limit_that_strikes_midway_fails_only_its_own_request(make_llm, plain)
     assert tokens([other]) == tokens(plain.generate("Hi", greedy()))
 
 
-def test_a_grammar_that_would_stall_the_batch_is_ended(plain, monkeypatch):
-    monkeypatch.setattr(cursor, "MAX_MASK_SECONDS", -1)
-    (output,) = plain.generate("Hi", held_to({"n": 3}, regex="a{9}"))
-    assert all("for one token" in choice.error for choice in output.outputs)
+def test_a_broken_lexer_fails_no_other_answer_with_the_same_grammar(make_llm):
+    """After "b" the lexer passes its limit, and all copies of a matcher share it."""
+    llm = make_llm(speculative_config={"method": "free", "num_speculative_tokens": 8})
+
+    def taking(letter, **options):
+        return held_to({"logit_bias": biased(llm, letter, 100), **options}, regex="zzz(a[0-9]{6}|b(x{1000}){100})")
+
+    alone = answers(llm, taking("a"))
+    assert answers(llm, taking("a", prediction="zzzbxx")) == alone
+    _, beside = llm.generate(["Hi"] * 2, [taking("b", max_tokens=9), taking("a")])
+    assert [beside.outputs[0].text] == answers(llm, taking("a")) == alone
+
+
+def test_a_request_whose_masks_would_stall_the_batch_is_ended_alone(plain, monkeypatch):
+    ticks = count(step=0.1)  # Each mask takes 0.1 s, so a request is a second late after 13 of them.
+    monkeypatch.setattr(cursor, "time", SimpleNamespace(thread_time=lambda: next(ticks)))
+    many, one = plain.generate(["Hi"] * 2, [held_to({"n": 3}, regex="a{9}"), held_to(regex="a{9}")])
+    assert all("too slow" in choice.error for choice in many.outputs)
+    assert sum(len(choice.text) for choice in many.outputs) == 13
+    assert one.outputs[0].finish_reason == "stop"
 
 
 def test_a_grammar_is_compiled_once_and_not_on_the_engines_thread(make_llm, monkeypatch):

@@ -89,7 +89,7 @@ def respond(client, streams, **options):
 
 
 def message(claude, streams, **options):
-    options = {"model": NAME, "max_tokens": 400} | options
+    options = {"model": NAME, "max_tokens": 400, "extra_body": {"temperature": 0}} | options
     if not streams:
         return (claude.messages.parse if "output_format" in options else claude.messages.create)(**options)
     with claude.messages.stream(**options) as stream:
@@ -223,6 +223,17 @@ def test_the_chat_stream_helper_parses_a_strict_tools_arguments(client, speaker)
     assert kinds.count("tool_calls.function.arguments.delta") > 5
 
 
+def test_anthropics_tool_runner_goes_on_without_a_thread(claude, speaker):
+    @anthropic.beta_tool
+    def clock() -> str:
+        """The time."""
+        return "noon"
+
+    speaker.say('<tool_call>{"name": "clock"}</tool_call>', "It is noon.")
+    answer = claude.beta.messages.tool_runner(model=NAME, max_tokens=99, tools=[clock], messages=HI).until_done()
+    assert (answer.content[0].text, "tool: noon" in speaker.prompts[1]) == ("It is noon.", True)
+
+
 def test_a_response_that_is_cut_short_is_incomplete(client, speaker):
     speaker.say("one two", "one two")
     whole = client.responses.create(**GREEDY, input="Hi", max_output_tokens=3)
@@ -327,6 +338,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         (MESSAGES, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role must be"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0] has the type 'bash_20250124'"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, "there are no tools"),
+        (MESSAGES, {"tool_choice": {"type": "auto", "parallel": False}}, "'tool_choice.parallel' is not supported"),
         (MESSAGES, {"temperature": -1}, "temperature must be"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -13,6 +13,7 @@ from hwspec.spec_decode.proposers.corpus import Corpus
 from hwspec.spec_decode.proposers.listed import ListedSource
 from hwspec.spec_decode.proposers.prediction import Aligner
 from hwspec.workers.cpu import CPUWorker
+from hwspec.workers.step.slots import Slots
 from tests import tiny
 from tests.scripted import greedy, tokens
 from tests.speaker import Speaker
@@ -92,7 +93,7 @@ def test_forced_tokens_are_drafted_and_other_requests_ask_no_free_source(speakin
 
 def test_another_sources_draft_is_cut_where_it_breaks_the_grammar_and_goes_on_with_forced_tokens(speaking):
     output = speaking(method="free")("ab=1234567", prediction="ab!", structured_outputs={"regex": "[a-z]{2}=1234567"})
-    assert output.metrics.num_accepted_tokens == output.metrics.num_draft_tokens >= 8
+    assert output.metrics.num_accepted_tokens == output.metrics.num_predicted_tokens == 8
 
 
 def test_without_speculation_a_prediction_changes_nothing_and_the_log_says_so_once(make_llm, caplog):
@@ -146,6 +147,17 @@ def test_a_suffix_match_goes_before_a_draft_model(make_llm, plain, target, draft
     assert tokens([first]) == tokens([second]) == tokens(plain.generate(tiny.prompt(9), greedy(max_tokens=60)))
     assert 0 < first.metrics.num_accepted_tokens < first.metrics.num_draft_tokens
     assert second.metrics.num_accepted_tokens == second.metrics.num_draft_tokens >= 45
+
+
+def test_on_a_device_a_draft_model_takes_over_after_a_wrong_prediction(make_llm, plain, target, draft, monkeypatch):
+    """With a step in flight, the driver's bound on what the draft model lacks is longer than this whole text."""
+    monkeypatch.setattr(Slots, "is_host", staticmethod(lambda device: False))
+    llm = make_llm(speculative_config={"model": draft, "num_speculative_tokens": 8}, async_scheduling=True)
+    starts = []
+    window = Slots.window
+    monkeypatch.setattr(Slots, "window", lambda slots, *each: starts.append(int(each[1].min())) or window(slots, *each))
+    assert tokens(llm.generate([3], greedy(prediction="wrong guess"))) == tokens(plain.generate([3], greedy()))
+    assert min(starts) == 0
 
 
 @pytest.mark.parametrize(

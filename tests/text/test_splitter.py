@@ -37,7 +37,7 @@ def parse(form, text):
     """Reasoning, content and calls, which must be the same when the text comes a character at a time."""
     assert split(form, text) == split(form, text, range(len(text) + 1))
     parts = without_broken_calls(split(form, text))
-    calls = [(call.name, json.loads(call.arguments)) for call in calls_of(parts)]
+    calls = [(call.name, json.loads(call.arguments.encode())) for call in calls_of(parts)]
     return text_of(parts, "reasoning"), text_of(parts, "content"), calls
 
 
@@ -111,6 +111,7 @@ def test_a_malformed_call_is_content_and_a_later_call_is_found(body):
         ('{"name": "weather", "arguments": "{\\"city\\": \\"a\\"}"}', {"city": "a"}),
         ('{"name": "weather", "arguments": {"city": "a\n\tb"}}', {"city": "a\n\tb"}),
         ('{"name": "weather", "arguments": {"city": "}</tool_call>\\""}}', {"city": '}</tool_call>"'}),
+        ('{"name": "weather", "arguments": "{\\"city\\": \\"\\ud83d\\"}"}', {"city": "\ud83d"}),
         ('{"name": "weather"}', {}),
     ],
 )
@@ -142,7 +143,9 @@ def test_json_without_an_opening_tag_is_a_call_only_if_it_looks_like_one(text):
         ({"type": "string"}, "", ""),
         ({"type": "string", "pattern": "^[0-9]+$"}, "007", "007"),
         ({"type": "string", "pattern": "^[0-9]+$"}, "12", "12"),
-        ({"type": "string", "format": "date"}, '"2020-01-02"', "2020-01-02"),
+        ({"type": "string", "minLength": 1}, '"a"', '"a"'),
+        ({"allOf": [{"type": "string"}]}, "12", "12"),
+        ({"$ref": "#/$defs/loop"}, "12", 12),
         ({"enum": ["1", "null"]}, "null", "null"),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, '"a"', '"a"'),
@@ -155,7 +158,13 @@ def test_json_without_an_opening_tag_is_a_call_only_if_it_looks_like_one(text):
     ],
 )
 def test_a_value_without_quotes_gets_the_type_of_its_schema(schema, written, value):
-    tool = {"name": "f", "parameters": {"properties": {"a": schema}, "$defs": {"list": {"type": "array"}}}}
+    tool = {
+        "name": "f",
+        "parameters": {
+            "properties": {"a": schema},
+            "$defs": {"list": {"type": "array"}, "loop": {"$ref": "#/$defs/loop"}},
+        },
+    }
     text = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>\n</tool_call>"
     assert parse(form_of("qwen3.5", [tool]), text)[2] == [("f", {"a": value})]
 

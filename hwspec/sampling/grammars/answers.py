@@ -11,7 +11,9 @@ from hwspec.sampling.grammars.params import StructuredOutputsParams
 from hwspec.text.answers.form import AnswerForm
 from hwspec.text.reasoning import Reasoning
 
-_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+# llguidance converts GBNF in Python, in a time that grows with this product.
+MAX_GBNF_RULES_TIMES_CHARS = 2**25
+_GBNF_RULE = re.compile(r"^[ \t]*([\w-]+)[ \t]*::=", re.MULTILINE)
 # `stop` takes back text that was already written, and a request has one temperature.
 _UNSUPPORTED_ATTRIBUTE = re.compile(r"^[ \t?!]*[\w-]+[ \t]*\[[^\n]{0,200}?\b(stop|temperature)[ \t]*=", re.MULTILINE)
 
@@ -22,9 +24,9 @@ def write_answer(rules: Rules, structure: StructuredOutputsParams | None, form: 
     if form.toolset:
         calls = CallRules(rules, form.format, form.toolset, loose)
         if form.toolset.must_call:
-            answer = calls.at_once()
+            answer = calls.at_once(form.allows_bare_calls)
         else:
-            answer = either(answer, calls.at_once() if structure else calls.after_text())
+            answer = either(answer, calls.at_once(form.allows_bare_calls) if structure else calls.after_text())
     return rules.source(f"{_reasoning(rules, form.reasoning)} {answer}" if form.reasoning else answer)
 
 
@@ -51,12 +53,19 @@ def _content(rules: Rules, structure: StructuredOutputsParams) -> str:
 def _as_lark(grammar: str) -> str:
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
-    if not _GBNF_ROOT.search(grammar):
+    if not (names := _GBNF_RULE.findall(grammar)):
         if attribute := _UNSUPPORTED_ATTRIBUTE.search(grammar):
             raise InvalidInputError(
                 f"structured_outputs.grammar has a rule with {attribute[1]}=, which is not supported"
             )
         return grammar
+    if "root" not in names:
+        raise InvalidInputError("structured_outputs.grammar is GBNF, which starts at a rule named root, and has none")
+    if grammar.count("::=") * len(grammar) > MAX_GBNF_RULES_TIMES_CHARS:
+        raise InvalidInputError(
+            f"structured_outputs.grammar is too large for GBNF: its rules times its characters may be at most "
+            f"{MAX_GBNF_RULES_TIMES_CHARS:,}; write it in Lark"
+        )
     try:
         return gbnf_to_lark(grammar)
     except Exception as error:  # It raises a bare Exception, or runs out of stack.

@@ -7,12 +7,11 @@ import re
 from typing import Any
 
 from hwspec.sampling.grammars.lark import Rules, either, literal
-from hwspec.text.schemas import Schema
+from hwspec.text.schemas import DEFINITIONS, Schema
 from hwspec.text.tools.formats import ARGUMENTS_TAG, CallFormat
 from hwspec.text.tools.parameters import Parameter
 from hwspec.text.tools.toolset import Tool, Toolset
 
-_DEFINITIONS = ("$defs", "definitions")
 # A schema with no other keywords only lists parameters.
 _OF_A_LIST = {
     "type",
@@ -22,12 +21,14 @@ _OF_A_LIST = {
     "title",
     "description",
     "$schema",
-    *_DEFINITIONS,
+    *DEFINITIONS,
 }
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 # How the parser lets a call without an opening tag begin, up to its name. A space stands for any whitespace.
 _BARE_START = r'/ \{ ("type" : "function" , )?"name" : /'.replace(" ", r"[ \t\r\n]*")
 _PARAMETER_END = "\n</parameter>"
+_FREE_VALUE = r'/(?s:.*\n)?/ "</parameter>"'  # An empty one needs no line of its own.
+_ADDING_PROPERTIES = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
 
 
 class CallRules:
@@ -36,13 +37,13 @@ class CallRules:
     def __init__(self, rules: Rules, format: CallFormat, toolset: Toolset, loose: bool) -> None:
         self._rules, self._format, self._parallel = rules, format, toolset.parallel
         self._after_names: dict[str, str] = {}  # by tool: what follows its name in a JSON object
-        self._free_value = rules.shortest(f"/(?s:.*)/ {literal(_PARAMETER_END)}") if format.style == "xml" else ""
+        self._free_value = rules.shortest(_FREE_VALUE) if format.style == "xml" else ""
         self._call = rules.rule(either(*(self._call_of(tool, loose) for tool in toolset.callable.values())))
 
-    def at_once(self) -> str:
+    def at_once(self, may_be_bare: bool) -> str:
         """Calls with nothing before them."""
         opening = self._rules.first_tag(self._format.opening)
-        return f"{opening}{'?' if self._format.may_be_bare else ''} {self._after_opening()}"
+        return f"{opening}{'?' if may_be_bare else ''} {self._after_opening()}"
 
     def after_text(self) -> str:
         """Any text, and calls from the first sign of one on."""
@@ -103,7 +104,7 @@ def _quoted(text: str) -> str:
 
 def _closed(schema: Schema) -> Schema:
     """A function takes no arguments but those that it lists, unless its schema says so."""
-    is_plain = "properties" in schema and schema.keys() <= _OF_A_LIST and _requires_only_listed(schema)
+    is_plain = "properties" in schema and _ADDING_PROPERTIES.isdisjoint(schema) and _requires_only_listed(schema)
     return {"type": "object", **({"additionalProperties": False} if is_plain else {}), **schema}
 
 
@@ -128,4 +129,4 @@ def _lists_parameters(schema: Schema) -> bool:
 def _with_definitions(schema: dict[str, Any], root: Schema) -> Schema:
     if '"$ref"' not in json.dumps(schema):
         return schema
-    return schema | {section: root[section] for section in _DEFINITIONS if section in root}
+    return schema | {section: root[section] for section in DEFINITIONS if section in root}

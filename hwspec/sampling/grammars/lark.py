@@ -8,7 +8,7 @@ from typing import Any
 
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.grammars.compiler import MAX_GRAMMAR_CHARS
-from hwspec.sampling.grammars.string_formats import with_exact_formats
+from hwspec.sampling.grammars.rewriting import enforceable
 from hwspec.text.schemas import Schema
 from hwspec.text.vocabulary import Vocabulary
 
@@ -78,7 +78,7 @@ class Rules:
         if whitespace is not None:
             options = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
         return self.owned_rule(
-            owner, "%json " + json.dumps(with_exact_formats(schema) | {"x-guidance": options | {"lenient": lenient}})
+            owner, "%json " + json.dumps(enforceable(schema) | {"x-guidance": options | {"lenient": lenient}})
         )
 
     def nested(self, grammar: str) -> str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from weakref import WeakValueDictionary
 
-from hwspec.sampling.grammars.compiler import Compiler, Grammar
-from hwspec.sampling.grammars.cursor import Compiled, Cursor
+from hwspec.sampling.grammars.compiler import Compiled, Compiler, Grammar
+from hwspec.sampling.grammars.cursor import Cursor, Pace
 from hwspec.sampling.grammars.tokens import TokenTable
 
 
@@ -27,22 +27,26 @@ class LoadedGrammars:
     def __init__(self, table: TokenTable) -> None:
         self._compiler = Compiler(table)
         self._ready: dict[bytes, Compiled] = {}
-        self._coming: dict[bytes, Future[Any]] = {}
+        self._coming: dict[bytes, Future[Compiled]] = {}
+        self._paces: WeakValueDictionary[int, Pace] = WeakValueDictionary()  # by request, while it has a cursor
 
     def apply(self, changes: GrammarChanges) -> None:
         for key in changes.unused:
             del self._ready[key]
         for grammar in changes.needed:
-            future = self._coming[grammar.key] = Future() if grammar.start else self._compiler.compile(grammar.source)
-            if grammar.start:
-                future.set_result(grammar.start)
+            if grammar.compiled:
+                self._coming[grammar.key] = Future()
+                self._coming[grammar.key].set_result(grammar.compiled)
+            else:
+                self._coming[grammar.key] = self._compiler.compile(grammar.source)
 
     def take_ready(self) -> tuple[bytes, ...]:
         """The keys of the grammars that have become ready since the last call."""
         keys = tuple(key for key, future in self._coming.items() if future.done())
         for key in keys:
-            self._ready[key] = Compiled(self._coming.pop(key).result(), self._compiler.table)
+            self._ready[key] = self._coming.pop(key).result()
         return keys
 
-    def cursor(self, grammar: Grammar, num_prompt_tokens: int, stop_tokens: Collection[int]) -> Cursor:
-        return Cursor(self._ready[grammar.key], num_prompt_tokens, stop_tokens)
+    def cursor(self, grammar: Grammar, request_id: int, num_prompt_tokens: int, stop_tokens: Collection[int]) -> Cursor:
+        pace = self._paces.setdefault(request_id, Pace())
+        return Cursor(self._ready[grammar.key], pace, num_prompt_tokens, stop_tokens)

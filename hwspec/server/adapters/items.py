@@ -88,7 +88,8 @@ class ItemsAnswer(Answer):
             yield from self._started()
         self._last = delta
         self.num_new_tokens += len(delta.token_ids)
-        for part in [Part("content", delta.text)] * bool(delta.text) if delta.parts is None else delta.parts:
+        unsplit = [Part("content", delta.text)] if delta.text else []
+        for part in unsplit if delta.parts is None else delta.parts:
             yield from self._take(part)
         if delta.finish_reason:
             if not self._items:  # Clients expect at least one.

@@ -35,6 +35,7 @@ class CountTokensRequest(AdaptedBody):
     advice: ClassVar[Mapping[str, str]] = {
         "output_format": "use 'output_config' with 'format'",
         "response_format": "use 'output_config' with 'format'",
+        "thread": "this server keeps no messages, so send the whole conversation",
         "stop": "use 'stop_sequences'",
     }
 
@@ -122,6 +123,7 @@ def _tool(tool: Json, where: str) -> Json:
 
 
 def _tool_choice(choice: Json | None) -> Json | str:
+    refuse_others(choice or {}, "tool_choice", ("type", "name", "disable_parallel_tool_use"))
     match choice:
         case None | {"type": "auto"}:
             return "auto"
@@ -137,6 +139,7 @@ def _tool_choice(choice: Json | None) -> Json | str:
 def _thinking(thinking: Json | None) -> dict[str, bool]:
     if thinking is None:
         return {}
+    refuse_others(thinking, "thinking", ("type", "budget_tokens", "display"))
     if thinking.get("type") not in ("enabled", "adaptive", "disabled"):
         raise wrong("thinking.type", "'enabled', 'adaptive' or 'disabled'", thinking.get("type"))
     return {"enable_thinking": thinking["type"] != "disabled"}

@@ -44,7 +44,7 @@ class ResponsesRequest(AdaptedBody):
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),  # Reasoning comes in the clear.
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
+        "truncation": ("disabled", "auto"),  # With either, an input that is too long is an error.
     }
     advice: ClassVar[Mapping[str, str]] = {
         "conversation": _STATELESS,

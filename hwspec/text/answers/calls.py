@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
 
+from hwspec.text.answers.form import AnswerForm
 from hwspec.text.answers.json_values import Malformed, expect, parsed, pass_object, read_string
 from hwspec.text.answers.output import Output
 from hwspec.text.answers.source import Sink, Source, Waiting
 from hwspec.text.answers.tags import Tags
-from hwspec.text.tools.formats import ARGUMENTS_TAG, CALL_ID_TAG, CallFormat
+from hwspec.text.tools.formats import ARGUMENTS_TAG, CALL_ID_TAG
 from hwspec.text.tools.parameters import Parameter
 from hwspec.text.tools.toolset import NAME_CHARACTER, Tool
 
@@ -21,10 +21,9 @@ _KEY = re.compile("[^>\n]*")
 class CallParser:
     """Reads the calls that follow one opening tag."""
 
-    def __init__(
-        self, source: Source, output: Output, format: CallFormat, tools: Mapping[str, Tool], tags: Tags
-    ) -> None:
-        self._source, self._output, self._format, self._tools, self._tags = source, output, format, tools, tags
+    def __init__(self, source: Source, output: Output, form: AnswerForm, tags: Tags) -> None:
+        self._source, self._output, self._format, self._tags = source, output, form.format, tags
+        self._tools, self._is_enforced = form.toolset.callable if form.toolset else {}, form.enforces_calls
 
     def read(self) -> Waiting[None]:
         """From the opening tag on, if there is one. What is not a whole call of a known tool becomes content."""
@@ -97,7 +96,9 @@ class CallParser:
         source = self._source
         yield from source.space()
         if (yield from source.peek('"')):
-            self._output.add_arguments(str(parsed(f'"{(yield from read_string(source))}"', str)))
+            written = yield from read_string(source)
+            text = str(parsed(f'"{written}"', str))
+            self._output.add_arguments(text.encode(errors="backslashreplace").decode())  # It may have a lone surrogate.
         else:
             yield from pass_object(source, self._output.add_arguments)
 
@@ -139,7 +140,7 @@ class CallParser:
         else:
             pieces: list[str] = []
             yield from self._pass_xml_text(pieces.append)
-            add(parameter.as_json("".join(pieces)))
+            add(parameter.as_json("".join(pieces), self._is_enforced))
 
     def _pass_xml_text(self, sink: Sink) -> Waiting[None]:
         """A value on lines of its own ends only at a tag that starts a line, so it may mention the tag."""

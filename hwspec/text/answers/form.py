@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwspec.text.reasoning import Reasoning
+from hwspec.text.schemas import Schema
 from hwspec.text.tools.formats import HERMES, CallFormat
 from hwspec.text.tools.toolset import Toolset
+
+_KEYS_OF_CALLS = ("type", "name", "arguments", "parameters", "id")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,18 @@ class AnswerForm:
     toolset: Toolset | None = None  # None if no tool may be called
     format: CallFormat = HERMES
     is_structured: bool = False  # If so, the content is held to a grammar, and an answer is either content or calls.
+    may_look_like_call: bool = False  # whether structured content could be taken for a call without its opening tag
+
+    def structured(self, schema: Schema | None) -> AnswerForm:
+        """With content that has this schema, or else some other grammar."""
+        required = schema.get("required") if schema else None
+        has_own_key = isinstance(required, list) and any(key not in _KEYS_OF_CALLS for key in required)
+        return replace(self, is_structured=True, may_look_like_call=not has_own_key)
+
+    @property
+    def allows_bare_calls(self) -> bool:
+        must_call = self.toolset is not None and self.toolset.must_call
+        return self.format.may_be_bare and (must_call or not self.may_look_like_call)
 
     @property
     def enforces_calls(self) -> bool:

@@ -23,7 +23,7 @@ class Output:
         self.num_calls = 0  # that have ended well
         self.is_reasoning = False
         self._tags, self._has_short_ids = tags, form.format.has_short_ids
-        self._num_held_chars = 0 if form.enforces_calls else HELD_ARGUMENT_CHARS
+        self._num_held_chars = 1 if form.enforces_calls else HELD_ARGUMENT_CHARS
         self._space: list[str] = []  # at the end of the text so far
         self._follows_call = False  # whether nothing but `_space` has come since one
         self._name: str | None = None

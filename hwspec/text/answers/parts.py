@@ -40,10 +40,13 @@ def joined(parts: Iterable[Part]) -> list[Part]:
 
 def without_broken_calls(parts: Iterable[Part]) -> list[Part]:
     kept: list[Part] = []
+    call_start = 0
     for part in parts:
+        if part.kind == "call":
+            call_start = len(kept)
         kept.append(part)
-        while part.kind == "call_broken" and kept.pop().kind != "call":
-            pass
+        if part.kind == "call_broken":
+            del kept[call_start:]
     return joined(kept)
 
 

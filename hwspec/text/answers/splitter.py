@@ -52,7 +52,7 @@ class _Parser:
         if form.reasoning:
             yield from self._reasoning(form.reasoning)
         if form.toolset:
-            yield from self._calls(CallParser(source, self._output, form.format, form.toolset.callable, self._tags))
+            yield from self._calls(CallParser(source, self._output, form, self._tags))
         yield from source.pass_until(None, self._add_at_once)
 
     def _reasoning(self, reasoning: Reasoning) -> Waiting[None]:
@@ -75,7 +75,7 @@ class _Parser:
         """Read the calls, and the content among them."""
         form, source, output = self._form, self._source, self._output
         opening = self._tags[form.format.opening]
-        if form.format.may_be_bare:
+        if form.allows_bare_calls:
             output.add_content((yield from source.space()))
             if (yield from source.peek("{")):
                 yield from parser.read()

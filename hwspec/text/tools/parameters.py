@@ -6,9 +6,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from hwspec.text.schemas import Schema, branches_of
+from hwspec.text.schemas import Schema, referred_to
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
+_MAX_BRANCHES = 256  # A value whose schema has more may be of any type.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # which chat templates print, and so models write
 _TYPES = {
     bool: {"boolean"},
@@ -32,30 +33,65 @@ class Parameter:
 
     @classmethod
     def of(cls, name: str, root: Schema) -> Parameter:
-        properties = root.get("properties")
-        branches = branches_of(properties.get(name) if isinstance(properties, dict) else None, root)
+        properties = (referred_to(root, root) or root).get("properties")
+        branches, is_exact = _branches_of(properties.get(name) if isinstance(properties, dict) else None, root)
         types = frozenset().union(*map(_types_of, branches))
         strings = [branch for branch in branches if "string" in _types_of(branch)]
-        keywords = {keyword for branch in strings for keyword in branch} - _ANNOTATIONS - {"type"}
-        if not strings or types - {"string", "null"}:
+        if not (strings and is_exact and types <= {"string", "null"}):
             return cls(types, False, ())
-        is_listed = keywords <= {"enum", "const"} and all(map(_listed_values, strings))
-        words = [value for branch in strings for value in _listed_values(branch) if isinstance(value, str)]
-        return cls(types, not keywords, tuple(words) if is_listed else ())
+        if all(_listed_values(branch) and _has_only(branch, "type", "enum") for branch in strings):
+            return cls(
+                types, False, tuple(word for branch in strings for word in branch["enum"] if isinstance(word, str))
+            )
+        if all(isinstance(branch.get("const"), str) and _has_only(branch, "type", "const") for branch in strings):
+            return cls(types, False, tuple(branch["const"] for branch in strings))
+        return cls(types, all(_has_only(branch, "type") for branch in strings), ())
 
     @property
     def is_always_text(self) -> bool:
         return self.is_free_text and "null" not in self.types
 
-    def as_json(self, written: str) -> str:
-        """What is not JSON of a type that the schema allows is a string."""
+    def as_json(self, written: str, is_enforced: bool) -> str:
+        """What is not JSON of a type that the schema allows is a string. Only a grammar puts one in quotes."""
         text = _PYTHON_WORDS.get(written.strip(), written.strip())
         try:
             types = _TYPES[type(json.loads(text, parse_constant=int))]  # `int` refuses NaN and Infinity
         except (ValueError, RecursionError):
             types = set()
-        allowed = self.types - {"string"} if self.is_free_text else self.types
+        allowed = self.types if is_enforced and not self.is_free_text else self.types - {"string"}
         return text if types & allowed and written not in self.words else json.dumps(written, ensure_ascii=False)
+
+
+def _branches_of(schema: Any, root: Schema) -> tuple[list[Schema], bool]:
+    """The alternatives that a schema allows, and whether they are all that it says."""
+    branches: list[Schema] = []
+    pending, is_exact = [schema], True
+    for _ in range(_MAX_BRANCHES):
+        each = pending.pop()
+        each = each if isinstance(each, dict) else {}
+        if link := _link_of(each, root):
+            pending += link[1][:_MAX_BRANCHES]
+            is_exact &= _has_only(each, link[0])
+        else:
+            branches.append(each)
+        if not pending:
+            return branches, is_exact
+    return [{}], False
+
+
+def _link_of(schema: Schema, root: Schema) -> tuple[str, list[Any]] | None:
+    """The keyword by which a schema stands for others, and those."""
+    if target := referred_to(schema, root):
+        return "$ref", [target]
+    for keyword in ("anyOf", "oneOf", "allOf"):
+        others = schema.get(keyword)
+        if isinstance(others, list) and others and (keyword != "allOf" or len(others) == 1):
+            return keyword, others
+    return None
+
+
+def _has_only(schema: Schema, *keywords: str) -> bool:
+    return schema.keys() <= {*keywords, *_ANNOTATIONS}
 
 
 def _listed_values(branch: Schema) -> list[Any]:

@@ -137,8 +137,8 @@ def _with_one_call_each(messages: list[Message]) -> list[Message]:
             parts += [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
             turns += [[part] for part in parts]
             by_id = {str(call.get("id")): turn for call, turn in zip(calls, turns[-len(calls) :], strict=True)}
-        elif turn := by_id.pop(str(message.get("tool_call_id")), None) if message["role"] == "tool" else None:
-            turn.append(message)
+        elif message["role"] == "tool" and str(message.get("tool_call_id")) in by_id:
+            by_id.pop(str(message.get("tool_call_id"))).append(message)
         else:
             turns.append([message])
     return [message for turn in turns for message in turn]

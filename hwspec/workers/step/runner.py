@@ -82,7 +82,9 @@ class StepRunner:
             raise InvalidInputError("structured_outputs needs an LLM, which compiles it; a worker has no tokenizer")
         self._slots.admit(admit)
         if rules.grammar and self._grammars:
-            cursor = self._grammars.cursor(rules.grammar, admit.num_prompt_tokens, rules.special_stop_tokens)
+            cursor = self._grammars.cursor(
+                rules.grammar, admit.request_id, admit.num_prompt_tokens, rules.special_stop_tokens
+            )
             self._slots.sampler.constrain(admit.slot, cursor)
 
     def _load(self, changes: GrammarChanges) -> None:
