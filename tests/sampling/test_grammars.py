@@ -18,7 +18,7 @@ import pytest
 from hwspec import InvalidInputError, SamplingParams, StructuredOutputsParams, WorkerConfig
 from hwspec.frontend import ChatOptions
 from hwspec.sampling.grammars import cursor
-from hwspec.sampling.grammars.compiler import Compiler
+from hwspec.sampling.grammars.compiler import Compiled, Compiler
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny, words
 from tests.ranks import ThreadExecutor
@@ -253,6 +253,14 @@ def test_a_broken_lexer_fails_no_other_answer_with_the_same_grammar(make_llm):
     assert answers(llm, taking("a", prediction="zzzbxx")) == alone
     _, beside = llm.generate(["Hi"] * 2, [taking("b", max_tokens=9), taking("a")])
     assert [beside.outputs[0].text] == answers(llm, taking("a")) == alone
+
+
+def test_the_step_that_overlap_runs_past_an_answers_end_compiles_nothing(make_llm, monkeypatch):
+    monkeypatch.setattr(Compiled, "renew", None)
+    llm = make_llm(speculative_config={"method": "free", "num_speculative_tokens": 2}, async_scheduling=True)
+    options = {}, {"stop_token_ids": [tiny.BOS], "logit_bias": {tiny.BOS: 50}}, {"min_tokens": 9}
+    outputs = llm.generate(["Hi"] * 3, [held_to(each, regex="abc") for each in options])
+    assert [output.outputs[0].finish_reason for output in outputs] == ["stop", "stop", "error"]
 
 
 def test_a_request_whose_masks_would_stall_the_batch_is_ended_alone(plain, monkeypatch):

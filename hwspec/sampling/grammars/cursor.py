@@ -51,12 +51,16 @@ class Cursor:
         self.fault: str | None = None  # why a mask since the last `advance` allowed nothing
         self._compiled, self._pace, self._stop_tokens = compiled, pace, stop_tokens
         self._output: list[int] = []
+        self._has_ended = False  # With overlap, one more step runs after an answer's end, and its tokens are dropped.
         self._endings = {*compiled.table.eos_token_ids, *stop_tokens}
         self._state = _State(compiled.start.deep_copy(), compiled.start)
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Pass tokens that have become known."""
         for token in tokens:
+            # A row that failed has a token that its mask forbade.
+            is_forbidden = self._state.mask is not None and not _allows(self._state.mask, token)
+            self._has_ended |= is_forbidden or token in self._endings
             if token not in self._state.successors:
                 self._state.matcher.consume_token(token)
             self._state = self._state.successors.get(token) or _State(self._state.matcher, self._state.origin)
@@ -106,6 +110,8 @@ class Cursor:
     def _compute_mask(self, state: _State, path: Sequence[int]) -> bytes:
         compiled = self._compiled
         nothing = bytes(mask_bytes(len(compiled.table.tokens)))
+        if self._has_ended:
+            return nothing
         if self._pace.is_too_slow:
             self.fault = f"the grammar is too slow: it fell {MAX_LATE_SECONDS} s behind {MASK_SECONDS} s for each token"
             return nothing
