@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from hwspec.bench import machine
 from hwspec.bench.report import Bandwidth, Batch, Comparison, Memory, Rates, Report, Setup, Variant
-from hwspec.engine.outputs import Stats
+from hwspec.engine.outputs import NOT_NUMBERS, Stats
 from hwspec.errors import InvalidInputError
 from hwspec.llm import LLM, varied
 from hwspec.options import refusal
@@ -42,8 +42,9 @@ class _Mode:
             before = llm.stats()
             outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], self.params, use_tqdm=False)
             after = llm.stats()
-        if any(output.outputs[0].finish_reason == "error" for output in outputs):
-            raise InvalidInputError("the model's logits were not numbers; check the checkpoint, or try dtype float32")
+        if error := next(filter(None, (output.outputs[0].error for output in outputs)), None):
+            advice = "; check the checkpoint, or try dtype float32" if error == NOT_NUMBERS else ""
+            raise InvalidInputError(error + advice)
         if after.num_prefix_hit_tokens > before.num_prefix_hit_tokens:
             raise InvalidInputError("cached prefixes would skew the benchmark; set enable_prefix_caching=False")
         self.batches.append(outputs)

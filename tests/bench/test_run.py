@@ -113,3 +113,11 @@ def test_a_proposer_that_learns_is_not_warmed_up_on_a_measured_prompt(make_llm, 
     assert (llm.stats().num_draft_tokens, caplog.messages) == (0, [])
     run_benchmark(llm, [[6, 7, 8]], greedy(max_tokens=8), rounds=2)
     assert ["If it learns, the speed-up is too high" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.usefixtures("known_bandwidth")
+def test_a_grammar_that_fails_is_not_blamed_on_the_checkpoint(make_llm):
+    llm = make_llm(enable_prefix_caching=False)
+    params = SamplingParams(min_tokens=5, structured_outputs={"regex": "ab"})
+    with pytest.raises(InvalidInputError, match="the grammar allows no token"):
+        run_benchmark(llm, random_prompts(llm, 1, 10), params, batch_size=1, rounds=1)
