@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hwspec.text.answers.parts import Part, ToolCall, calls_of, text_of
+from hwspec.text.messages import tool_call
 
 NOT_NUMBERS = "the model's logits were not numbers"
 
@@ -63,10 +64,7 @@ class CompletionOutput(_Answer):
         if reasoning := self.reasoning:
             message["reasoning_content"] = reasoning
         if calls := self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in calls
-            ]
+            message["tool_calls"] = [tool_call(call.id, call.name, call.arguments) for call in calls]
         return message
 
 

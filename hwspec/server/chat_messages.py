@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from hwspec.engine.outputs import Delta
-from hwspec.text.answers.parts import Part
+from hwspec.text.answers.parts import Part, text_of
+from hwspec.text.messages import tool_call
 
 
 class MessageWriter:
@@ -36,7 +37,7 @@ class MessageWriter:
         for part in parts:
             if part.kind == "call":
                 self._index += 1
-                pieces[self._index] = {"index": self._index, **_call(part, "")}
+                pieces[self._index] = {"index": self._index, **tool_call(part.call_id, part.text, "")}
             elif part.kind == "arguments":
                 pieces.setdefault(self._index, {"index": self._index, "function": {}})["function"]["arguments"] = (
                     part.text
@@ -51,9 +52,6 @@ class MessageWriter:
             elif part.kind == "arguments":
                 self._call.append(part)
             elif part.kind == "call_end":
-                calls.append(_call(self._call[0], "".join(piece.text for piece in self._call[1:])))
+                opening = self._call[0]
+                calls.append(tool_call(opening.call_id, opening.text, text_of(self._call, "arguments")))
         return calls
-
-
-def _call(opening: Part, arguments: str) -> dict[str, Any]:
-    return {"id": opening.call_id, "type": "function", "function": {"name": opening.text, "arguments": arguments}}

@@ -10,6 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from hwspec.errors import EngineDeadError, InvalidInputError, PromptTooLongError
+from hwspec.options import refusal
 
 MAX_MESSAGE_CHARS = 2000  # a message may quote the request
 ANTHROPIC_PATH = "/v1/messages"
@@ -55,3 +56,7 @@ class ApiError(Exception):
     def response(self, path: str) -> Response:
         body = json.dumps(self.for_anthropic()).encode() if path.startswith(ANTHROPIC_PATH) else self.body()
         return Response(body, self.status, self.headers, "application/json")
+
+
+def wrong(field: str, expected: str, value: object) -> ApiError:
+    return ApiError(400, str(refusal(field, expected, value)), field)

@@ -203,8 +203,8 @@ class Run:
         params = self.job.checked[0][1]
         if params.bad_words and params.allowed_token_ids:
             return ApiError(400, "bad_words left none of allowed_token_ids to go on with", "bad_words", "no_token_left")
-        logger.warning("request %s failed: the model's logits were not numbers", self.call.exchange.id)
-        return ApiError(500, "the model's logits were not numbers", code="invalid_logits")
+        logger.warning("request %s failed: %s", self.call.exchange.id, NOT_NUMBERS)
+        return ApiError(500, NOT_NUMBERS, code="invalid_logits")
 
 
 def _check_context(longest: int, max_tokens: int, limit: int) -> None:

@@ -8,10 +8,9 @@ from pydantic import ConfigDict, Field, model_validator
 
 from hwspec.errors import InvalidInputError
 from hwspec.frontend import ChatOptions
-from hwspec.options import refusal
 from hwspec.sampling.params import MAX_BAD_WORDS, SamplingParams
 from hwspec.server.body import MAX_LISTED_TOKENS, Body, JsonObject
-from hwspec.server.errors import ApiError
+from hwspec.server.errors import ApiError, wrong
 
 MAX_N = 128
 MAX_PROMPTS = 1024
@@ -249,7 +248,7 @@ class Generation(_Text):
                 own = {"json": schema}
             case other:
                 expected = "of the type 'text', 'json_object', or 'json_schema' with json_schema.schema"
-                raise ApiError(400, str(refusal("response_format", expected, other)), "response_format")
+                raise wrong("response_format", expected, other)
         if given.keys() - {"whitespace_pattern", "disable_any_whitespace"}:
             raise ApiError(400, "give either response_format or structured_outputs", "response_format")
         return given | own

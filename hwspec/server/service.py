@@ -17,7 +17,6 @@ from starlette.types import Send
 from hwspec.engine.outputs import Stats
 from hwspec.errors import EngineDeadError
 from hwspec.server import tokens
-from hwspec.server.adapters.body import AdaptedBody
 from hwspec.server.adapters.messages_request import CountTokensRequest
 from hwspec.server.admission import QueueLimits, Ticket
 from hwspec.server.encoding import encode
@@ -136,7 +135,7 @@ class Service:
         def read() -> Job:
             body = parse(kind, call.body)
             model = self.check_model(body.model)
-            self._queue.check_room(1 if isinstance(body, AdaptedBody) else body.num_choices, held=1)
+            self._queue.check_room(body.num_choices, held=1)
             return read_job(body, model, self.llm, self._chat_template, self._speller)
 
         job = await self._in_lane(read, call, ticket)

@@ -57,12 +57,21 @@ def with_parsed_arguments(messages: Sequence[Message]) -> list[Message]:
     return copies
 
 
+def tool_call(id: str | None, name: str, arguments: object) -> dict[str, Any]:
+    """An entry of a message's `tool_calls`."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calls_in(message: Message) -> list[dict[str, Any]]:
+    calls = message.get("tool_calls")
+    return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+
+
 def called_functions(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """Each has a name and arguments."""
     functions = []
     for message in messages:
-        calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
-        functions += [call.get("function", call) for call in calls if isinstance(call, dict)]
+        functions += [call.get("function", call) for call in calls_in(message)]
         functions.append(message.get("function_call"))
     return [function for function in functions if isinstance(function, dict)]
 

@@ -42,9 +42,8 @@ class ProposerTraits:
 
     max_depth: int  # the most levels that the main source drafts
     num_free_sources: int = 0
-    num_requested_sources: int = (
-        0  # The user asked for the first so many free sources, so a fixed length uses them too.
-    )
+    # The user asked for the first so many free sources, so a fixed length uses them too.
+    num_requested_sources: int = 0
     prediction_source: int | None = None  # the free source that serves only requests with a prediction
     grammar_source: int | None = None  # the same for requests with a grammar
     # The main source has a KV cache that may lag behind the target's. It is fed the known tokens that it lacks.

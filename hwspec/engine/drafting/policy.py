@@ -107,10 +107,8 @@ class AutoLength:
     ) -> None:
         self._acceptance.start_step()
         for sequence, outcome in zip(sequences, result.results, strict=True):
-            accepted, depth = (
-                len(outcome.token_ids) - 1,
-                outcome.draft_width // (self._topk if outcome.free_source is None else 1),
-            )
+            level_size = self._topk if outcome.free_source is None else 1
+            accepted, depth = len(outcome.token_ids) - 1, outcome.draft_width // level_size
             self._acceptance.record(sequence, outcome.free_source, accepted, depth)
         self._costs.record(zip(sequences, work, result.results, strict=True), result)
         if waited is not None:

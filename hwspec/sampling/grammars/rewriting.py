@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from hwspec.text.schemas import DEFINITIONS
+
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _DATE = f"(?:{_YEAR}-(?:(?:0[13-9]|1[0-2])-[0-9]{{2}}|02-(?:[01][0-9]|2[0-8]))|{_LEAP_YEAR}-02-29)"
@@ -17,7 +19,7 @@ _PATTERNS = {
 }
 _ANY_STRING = ("binary", "directory-path", "file-path", "password", "path")  # formats that only say what it is for
 _DATA = ("const", "default", "enum", "examples")
-_BY_NAME = ("$defs", "definitions", "patternProperties", "properties")
+_BY_NAME = (*DEFINITIONS, "patternProperties", "properties")
 
 
 def enforceable(schema: Any) -> Any:

@@ -6,12 +6,12 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from hwspec.options import refusal
 from hwspec.server.answers import Answer
 from hwspec.server.body import Body
-from hwspec.server.errors import ApiError
+from hwspec.server.errors import ApiError, wrong
 from hwspec.server.parsing import validated
 from hwspec.server.protocol import ChatRequest, Prediction
+from hwspec.text.messages import tool_call
 
 Json = dict[str, Any]
 
@@ -20,6 +20,7 @@ class AdaptedBody(Body):
     """These fields mean what they do in a chat completion."""
 
     schema_field: ClassVar[str]  # where this API has the answer's schema
+    num_choices: ClassVar[int] = 1
 
     stream: bool = False
     temperature: float | None = None
@@ -67,8 +68,7 @@ class Conversation:
         self._turn().setdefault("reasoning_content", []).extend(texts)
 
     def add_call(self, id: str, name: str, arguments: object) -> None:
-        call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn().setdefault("tool_calls", []).append(call)
+        self._turn().setdefault("tool_calls", []).append(tool_call(id, name, arguments))
 
     def messages(self) -> list[Json]:
         return [message | _joined_texts(message) for message in self._messages]
@@ -109,10 +109,6 @@ def refuse_others(fields: Json, where: str, known: Sequence[str]) -> None:
     if other := next((name for name, value in fields.items() if value is not None and name not in known), None):
         path = f"{where}.{other[:100]}"
         raise ApiError(400, f"the field {path!r} is not supported; remove it", path, "unsupported_parameter")
-
-
-def wrong(where: str, expected: str, value: object) -> ApiError:
-    return ApiError(400, str(refusal(where, expected, value)), where)
 
 
 def unsupported_type(fields: Json, where: str) -> ApiError:

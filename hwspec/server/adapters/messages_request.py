@@ -17,9 +17,9 @@ from hwspec.server.adapters.body import (
     text_of,
     texts_of,
     unsupported_type,
-    wrong,
 )
 from hwspec.server.adapters.messages_answer import MessagesAnswer
+from hwspec.server.errors import wrong
 from hwspec.server.protocol import MAX_STOP_CHARS, MAX_STOPS, Stop
 
 _TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "cache_control", "eager_input_streaming")

@@ -16,10 +16,10 @@ from hwspec.server.adapters.body import (
     string_of,
     texts_of,
     unsupported_type,
-    wrong,
 )
 from hwspec.server.adapters.responses_answer import ResponsesAnswer
 from hwspec.server.body import Body
+from hwspec.server.errors import wrong
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "refusal")
 _STATELESS = "this server keeps no responses, so send the whole conversation as 'input'"

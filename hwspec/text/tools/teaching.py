@@ -14,6 +14,8 @@ from hwspec.text.chat import ChatTemplate
 from hwspec.text.messages import (
     Message,
     called_functions,
+    calls_in,
+    tool_call,
     with_joined_parts,
     with_parsed_arguments,
     with_tool_calls,
@@ -54,10 +56,8 @@ class Abilities:
             return _PROBE in template.try_fit(messages, tools)
 
         def exchange(names: Sequence[str], result: str) -> list[Message]:
-            ids = [f"call{index:05}" for index in range(len(names))]
-            functions = [{"name": name, "arguments": {}} for name in names]
-            calls = [{"id": id, "type": "function", "function": each} for id, each in zip(ids, functions, strict=True)]
-            results = [{"role": "tool", "tool_call_id": id, "content": result} for id in ids]
+            calls = [tool_call(f"call{index:05}", name, {}) for index, name in enumerate(names)]
+            results = [{"role": "tool", "tool_call_id": call["id"], "content": result} for call in calls]
             return [question, {"role": "assistant", "tool_calls": calls}, *results]
 
         question = {"role": "user", "content": "a"}
@@ -92,11 +92,6 @@ def _text_of(message: Message) -> str:
     return with_joined_parts(message).get("content", "")
 
 
-def _calls_of(message: Message) -> list[Message]:
-    calls = message.get("tool_calls")
-    return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
-
-
 def _with_instructions(messages: list[Message], instructions: str, has_system_role: bool) -> list[Message]:
     first, *rest = messages
     if first["role"] in ("system", "developer"):
@@ -107,7 +102,7 @@ def _with_instructions(messages: list[Message], instructions: str, has_system_ro
 
 
 def _with_calls_as_text(message: Message, format: CallFormat, tags: Mapping[str, str]) -> Message:
-    if not (functions := called_functions([{"tool_calls": _calls_of(message)}])):
+    if not (functions := called_functions([{"tool_calls": calls_in(message)}])):
         return message
     calls = format.write([(str(each.get("name")), each.get("arguments", {})) for each in functions], tags)
     kept = {name: value for name, value in message.items() if name not in ("tool_calls", "function_call")}
@@ -132,7 +127,7 @@ def _with_one_call_each(messages: list[Message]) -> list[Message]:
     turns: list[list[Message]] = []
     by_id: dict[str, list[Message]] = {}  # the turns of the latest calls
     for message in messages:
-        if calls := _calls_of(message):
+        if calls := calls_in(message):
             parts = [message | {"tool_calls": calls[:1]}]
             parts += [{"role": "assistant", "tool_calls": [call]} for call in calls[1:]]
             turns += [[part] for part in parts]
@@ -151,6 +146,6 @@ def _with_short_ids(message: Message) -> Message:
         text = ascii(id).strip("'")
         return text if _SHORT_ID.fullmatch(text) else hashlib.sha256(text.encode()).hexdigest()[:9]
 
-    if calls := _calls_of(message):
+    if calls := calls_in(message):
         return message | {"tool_calls": [call | {"id": short(call.get("id"))} for call in calls]}
     return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
