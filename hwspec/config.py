@@ -48,6 +48,7 @@ class WorkerConfig(Options):
     cpu_kvcache_space: float | None = None  # GiB
     enforce_eager: bool = False
     device_options: Mapping[str, Any] = field(default_factory=dict)
+    model_impl: str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "download_dir", "tokenizer"):
@@ -60,6 +61,9 @@ class WorkerConfig(Options):
         if self.load_format in ("safetensors", "hf"):  # vLLM's names for what "auto" prefers
             self._set("load_format", "auto")
         self._check_choice("load_format", "auto", "dummy")
+        if self.model_impl == "vllm":  # vLLM's name for an engine's own model code
+            self._set("model_impl", "hwspec")
+        self._check_choice("model_impl", "auto", "hwspec", "transformers")
         self._check_flags("skip_tokenizer_init", "enforce_eager")
         if self.max_model_len == -1:  # vLLM's way to ask for what fits
             self._set("max_model_len", None)

@@ -57,7 +57,6 @@ OF_LLM: NoOps = {
     "max_lora_rank": (16,),
     "max_loras": (1,),
     "mm_processor_kwargs": ({},),
-    "model_impl": ("auto", "vllm"),
     "num_scheduler_steps": (1,),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),

@@ -4,7 +4,7 @@ To cover a new family, add its fields to `MODELS`. A family that is not listed i
 """
 
 from hwspec.models.families.registry import BASIC_FAMILIES, all_families
-from tests import tiny
+from tests import experts, tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA = {
@@ -76,12 +76,13 @@ MODELS = {
     "glm": ("glm", {"head_dim": 24, "partial_rotary_factor": 0.25, "rope_theta": 300.0}),
     "glm4": ("glm4", GLM | {"rope_theta": 300.0}),
 }
+MODELS |= experts.MODELS
 MODELS |= {name: (name, {}) for name in all_families() if name not in (*MODELS, *BASIC_FAMILIES)}
 
 
 def special_fields(name):
     """Those that `MODELS` gives, but for the ones that decide the tensors' shapes."""
-    return [field for field in MODELS[name][1] if field not in (*tiny.SIZES, "head_dim")]
+    return [field for field in MODELS[name][1] if field not in (*tiny.SIZES, *experts.SHAPE_FIELDS, "head_dim")]
 
 
 def make_model(name, seed=0, without=None, **overrides):

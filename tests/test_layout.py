@@ -16,8 +16,9 @@ from tests.heads import make_head
 from tests.scripted import greedy
 
 PACKAGE = Path(hwspec.__file__).parent
-MAY_NAME_FAMILIES = ("models/families", "models/drafters", "models/weights", "text", "images", "testing")
-FAMILY = r"llama(?![._]cpp)|mistral|qwen|gemma|\bphi-?\d|olmo|granite|smollm|\bglm"
+MAY_NAME_FAMILIES = [f"models/{name}" for name in ("families", "drafters", "formats", "weights")]
+MAY_NAME_FAMILIES += ["text", "images", "testing"]
+FAMILY = r"llama(?![._]cpp)|mi[sx]tral|gpt.oss|qwen|gemma|\bphi-?\d|olmo|granite|smollm|\bglm"
 
 
 def lines_with(pattern, folder, allowed=()):

@@ -13,7 +13,8 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hwspec import InvalidInputError, source
+from hwspec import InvalidInputError
+from hwspec.source import base as source
 from tests.hub import COMMIT, EVERY_FILE, Hub
 
 NAME, END = "owner/model", 7

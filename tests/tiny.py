@@ -48,12 +48,14 @@ def make_model_with_vision(seed=0, **overrides):
 
 def _random_model(config, seed):
     torch.manual_seed(seed)
-    # transformers' default attention would leave out a soft cap.
-    capped = getattr(config, "attn_logit_softcapping", None)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager" if capped else None).eval()
+    # transformers' default attention would leave out a soft cap, or sinks.
+    is_special = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
+    options = {"attn_implementation": "eager" if is_special else None, "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_config(config, **options).eval()
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide a mix-up
+        for name, parameter in model.named_parameters():
+            # Norms start at one and biases at zero, which would hide a mix-up.
+            if parameter.dim() == 1 or name.endswith("_bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
     return model
 

@@ -46,6 +46,7 @@ HELP = {
     "dtype": "auto, float32, bfloat16 or float16.",
     "quantization": "int8 or int4: quantize the target's weights while loading, on a CPU.",
     "load_format": "auto, or dummy for random weights from config.json alone.",
+    "model_impl": "Whose model code runs: hwspec, transformers, or auto for hwspec's if it has the family.",
     "max_model_len": "The most tokens in a prompt and its answer.",
     "block_size": "Tokens in a KV block.",
     "max_num_seqs": "The most sequences in a step.",

@@ -106,6 +106,15 @@ class Decoder:
         return self.ops.rotate_and_cache(qkv, layer.rotary, layer.heads, cache, window)
 
     def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        ops, mixture = self.ops, layer.mixture
+        if mixture is None:
+            return self._mlp(x, layer)
+        output = ops.experts(x, ops.linear(x, mixture.router), mixture.experts)
+        if mixture.shared_router is None:
+            return output
+        return ops.add_gated(output, self._mlp(x, layer), ops.linear(x, mixture.shared_router))
+
+    def _mlp(self, x: Tensor, layer: Layer) -> Tensor:
         activate = self.ops.gelu_activation if layer.activation == "gelu" else self.ops.activation
         return self.ops.linear(activate(self.ops.linear(x, layer.gate_up)), layer.down)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hwspec.ops.experts import Clamp
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -41,6 +43,7 @@ class AttentionSpec:
     scale: float | None  # of the scores; None for head_dim ** -0.5
     softcap: float | None  # a scaled score s becomes softcap * tanh(s / softcap)
     qk_norm: Literal["head", "full_width"] | None  # queries and keys are normed head by head, or over all heads
+    sinks: bool = False  # each attention head has a learnt score that joins its softmax
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,25 @@ class MlpSpec:
     activation: Literal["silu", "gelu"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    """A mixture of gated MLPs with SiLU, of which a router chooses some for each token."""
+
+    count: int
+    per_token: int
+    width: int  # of each expert
+    renormalize: bool  # whether their weights are a softmax over the chosen experts alone, and not over all
+    shared_width: int = 0  # of one more MLP, which every token passes, and whose weight is a sigmoid of its own
+    bias: bool = False  # in the router and in each expert
+    clamp: Clamp | None = None  # another activation than SiLU
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """Two branches in turn. Each adds `scale * output_norm(branch(input_norm(x)))` to the residual stream x."""
 
     mixer: AttentionSpec
-    feed_forward: MlpSpec
+    feed_forward: MlpSpec | ExpertsSpec
     input_norms: bool
     output_norms: bool
     scale: float

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,22 @@ import torch
 from torch import Tensor
 
 from hwspec.models import roles
-from hwspec.models.layers import LayerSpec
+from hwspec.models.layers import ExpertsSpec, LayerSpec
 from hwspec.models.spec import ModelSpec
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.experts import Experts
+from hwspec.ops.packed import Weight, expanded
 
-ReadTensor = Callable[[str], Tensor]
+ReadTensor = Callable[[str], Weight]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """One layer's experts, and what weighs them."""
+
+    router: Any
+    experts: Experts
+    shared_router: Any  # None without a shared expert
 
 
 @dataclass(frozen=True)
@@ -30,11 +41,12 @@ class Layer:
     out: Any
     attention_output_norm: Norm | None
     mlp_norm: Norm | None
-    gate_up: Any
+    gate_up: Any  # with `down`, the MLP or the shared expert; None in a layer that has only routed experts
     activation: str
     down: Any
     mlp_output_norm: Norm | None
     scale: float  # of each branch's output
+    mixture: Mixture | None = None
 
 
 @dataclass(frozen=True)
@@ -49,15 +61,26 @@ class TensorLoader:
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return self.spec.tensor_shapes()
 
-    def matrix(self, *parts: str, layer: int | None = None) -> Any:
+    @cached_property
+    def _routers(self) -> TensorLoader:
+        return replace(self, ops=self.ops.for_routers())
+
+    def matrix(self, *parts: str, layer: int | None = None, expert: int | None = None) -> Any:
         """The weights of these roles, one below the other, with their biases if they have any."""
-        bias_names = [roles.bias(role, layer) for role in parts]
-        biases = [self.read(name) for name in bias_names if name in self._shapes]
-        weights = [self.read(roles.weight(role, layer)) for role in parts]
-        return self.ops.joined_matrix(weights, torch.cat(biases) if biases else None)
+        bias_names = [roles.bias(role, layer, expert) for role in parts]
+        biases = [expanded(self.read(name)) for name in bias_names if name in self._shapes]
+        bias = torch.cat(biases) if biases else None
+        weights = [self.read(roles.weight(role, layer, expert)) for role in parts]
+        plain = [weight for weight in weights if isinstance(weight, Tensor)]
+        if len(plain) < len(weights):
+            return self.ops.packed_matrix(weights, bias)
+        return self.ops.joined_matrix(plain, bias)
+
+    def vector(self, role: str, layer: int | None = None) -> Tensor:
+        return self.ops.vector(expanded(self.read(roles.weight(role, layer))))
 
     def norm(self, role: str, layer: int | None = None) -> Norm:
-        return Norm(self.ops.vector(self.read(roles.weight(role, layer))), self.spec.norm_eps)
+        return Norm(self.vector(role, layer), self.spec.norm_eps)
 
     def layers(self, max_positions: int) -> list[Layer]:
         layers = self.spec.layers
@@ -71,6 +94,8 @@ class TensorLoader:
         def norm_if(is_present: bool, role: str) -> Norm | None:
             return self.norm(role, index) if is_present else None
 
+        experts = layer.feed_forward if isinstance(layer.feed_forward, ExpertsSpec) else None
+        gate_up, down = self._mlp(index, experts)
         full_width_norms = None
         if mixer.qk_norm == "full_width":
             full_width_norms = self.norm(roles.Q_NORM, index), self.norm(roles.K_NORM, index)
@@ -88,13 +113,42 @@ class TensorLoader:
                 k_norm=norm_if(mixer.qk_norm == "head", roles.K_NORM),
                 scale=mixer.scale,
                 softcap=mixer.softcap,
+                sinks=self.vector(roles.SINKS, index) if mixer.sinks else None,
             ),
             out=self.matrix(roles.OUT, layer=index),
             attention_output_norm=norm_if(layer.output_norms, roles.ATTENTION_OUTPUT_NORM),
             mlp_norm=norm_if(layer.input_norms, roles.MLP_NORM),
-            gate_up=self.matrix(roles.GATE, roles.UP, layer=index),
-            activation=layer.feed_forward.activation,
-            down=self.matrix(roles.DOWN, layer=index),
+            gate_up=gate_up,
+            activation=spec.activation,
+            down=down,
             mlp_output_norm=norm_if(layer.output_norms, roles.MLP_OUTPUT_NORM),
             scale=layer.scale,
+            mixture=self._mixture(index, experts) if experts else None,
+        )
+
+    def _mlp(self, layer: int, experts: ExpertsSpec | None) -> tuple[Any, Any]:
+        """The matrices that every token passes."""
+        if experts is None:
+            gate, up, down = roles.GATE, roles.UP, roles.DOWN
+        elif experts.shared_width:
+            gate, up, down = roles.SHARED_GATE, roles.SHARED_UP, roles.SHARED_DOWN
+        else:
+            return None, None
+        return self.matrix(gate, up, layer=layer), self.matrix(down, layer=layer)
+
+    def _mixture(self, layer: int, spec: ExpertsSpec) -> Mixture:
+        def stacked(*parts: str) -> Any:
+            return self.ops.stack_experts([self.matrix(*parts, layer=layer, expert=e) for e in range(spec.count)])
+
+        return Mixture(
+            router=self._routers.matrix(roles.ROUTER, layer=layer),
+            experts=Experts(
+                gate_up=stacked(roles.EXPERT_GATE, roles.EXPERT_UP),
+                down=stacked(roles.EXPERT_DOWN),
+                count=spec.count,
+                per_token=spec.per_token,
+                renormalize=spec.renormalize,
+                clamp=spec.clamp,
+            ),
+            shared_router=self._routers.matrix(roles.SHARED_ROUTER, layer=layer) if spec.shared_width else None,
         )

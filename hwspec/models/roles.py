@@ -17,19 +17,31 @@ LM_HEAD = "lm_head"
 ATTENTION_NORM = "input_layernorm"
 Q, K, V = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
 Q_NORM, K_NORM = "self_attn.q_norm", "self_attn.k_norm"
+SINKS = "self_attn.sinks"
 OUT = "self_attn.o_proj"
 ATTENTION_OUTPUT_NORM = "attention_output_norm"
 MLP_NORM = "post_attention_layernorm"
 GATE, UP, DOWN = "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
 MLP_OUTPUT_NORM = "mlp_output_norm"
 
-MATRICES = (EMBEDDING, LM_HEAD, Q, K, V, OUT, GATE, UP, DOWN)
+# A layer with experts has these in place of GATE, UP and DOWN.
+ROUTER = "mlp.gate"
+EXPERT = "{expert}"  # stands for an expert's number
+EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = (f"mlp.experts.{EXPERT}.{name}_proj" for name in ("gate", "up", "down"))
+SHARED_GATE, SHARED_UP, SHARED_DOWN = (f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
+SHARED_ROUTER = "mlp.shared_expert_gate"
+
+ROUTERS = (ROUTER, SHARED_ROUTER)
+OF_EACH_EXPERT = (EXPERT_GATE, EXPERT_UP, EXPERT_DOWN)
+MATRICES: tuple[str, ...] = (EMBEDDING, LM_HEAD, Q, K, V, OUT, GATE, UP, DOWN)
+MATRICES += (*ROUTERS, *OF_EACH_EXPERT, SHARED_GATE, SHARED_UP, SHARED_DOWN)
 NORMS = (FINAL_NORM, ATTENTION_NORM, Q_NORM, K_NORM, ATTENTION_OUTPUT_NORM, MLP_NORM, MLP_OUTPUT_NORM)
 VOCABULARY = (EMBEDDING, LM_HEAD)
 BY_KV_HEAD = (K, V, K_NORM)  # under tensor parallelism, ranks that share a KV head hold the same part of these
-SUMMED = (OUT, DOWN)  # under tensor parallelism, the ranks' results of these are added up
+SUMMED = (OUT, DOWN, EXPERT_DOWN, SHARED_DOWN)  # under tensor parallelism, the ranks' results of these are added up
 
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)\.(weight|bias)")
+_EXPERT_NUMBER = re.compile(r"(?<=^mlp\.experts\.)\d+")
 
 
 class TensorName(NamedTuple):
@@ -38,21 +50,28 @@ class TensorName(NamedTuple):
     role: str
     layer: int | None = None
     kind: str = "weight"  # or "bias"
+    expert: int | None = None
 
     @classmethod
     def parse(cls, name: str) -> TensorName:
         match = _NAME.fullmatch(name)
         assert match, name
-        return cls(match[2], None if match[1] is None else int(match[1]), match[3])
+        layer, expert = None if match[1] is None else int(match[1]), _EXPERT_NUMBER.search(match[2])
+        return cls(_EXPERT_NUMBER.sub(EXPERT, match[2]), layer, match[3], int(expert[0]) if expert else None)
+
+    @property
+    def module(self) -> str:
+        """The full name without its kind."""
+        prefix = "" if self.layer is None else f"model.layers.{self.layer}."
+        return prefix + self.role.replace(EXPERT, str(self.expert))
 
     def __str__(self) -> str:
-        prefix = "" if self.layer is None else f"model.layers.{self.layer}."
-        return f"{prefix}{self.role}.{self.kind}"
+        return f"{self.module}.{self.kind}"
 
 
-def weight(role: str, layer: int | None = None) -> str:
-    return str(TensorName(role, layer))
+def weight(role: str, layer: int | None = None, expert: int | None = None) -> str:
+    return str(TensorName(role, layer, "weight", expert))
 
 
-def bias(role: str, layer: int | None = None) -> str:
-    return str(TensorName(role, layer, "bias"))
+def bias(role: str, layer: int | None = None, expert: int | None = None) -> str:
+    return str(TensorName(role, layer, "bias", expert))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal, Self
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hwspec.models import roles
-from hwspec.models.layers import AttentionSpec, LayerSpec, MlpSpec, Rope
+from hwspec.models.layers import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, Rope
 from hwspec.models.layout import Layout
+from hwspec.ops.packed import Packing
 
 MAX_LAYERS = 4096
 MAX_POSITIONS = 2**24  # RoPE's angles come from float32 positions, which are exact only up to here
@@ -47,6 +49,9 @@ class ModelSpec:
     _: KW_ONLY
     model_type: str = ""  # the family
     layout: Layout = field(default=Layout(), compare=False)
+    formats: tuple[str, ...] = field(default=(), compare=False)  # such as "gguf", unless its files are plain tensors
+    # The matrices that are stored quantized, by name: the packing of each, or None if it can only be expanded.
+    quantized: Mapping[str, Packing | None] = field(default_factory=dict, compare=False, repr=False)
     # Each field from here on asks for a feature when it is not at its default.
     ropes: tuple[Rope, ...] = ()  # one for each layer, in place of `rope_frequencies` and `rope_scale`
     activation: Literal["silu", "gelu"] = "silu"  # GELU is the tanh approximation
@@ -60,6 +65,9 @@ class ModelSpec:
     full_width_norms: bool = False  # queries are normed over all attention heads at once, and so are keys
     input_norms: bool = True  # each branch norms its input
     output_norms: bool = False  # each branch norms its output, before that joins the residual stream
+    attention_sinks: bool = False  # each attention head has a learnt score that joins its softmax
+    experts: ExpertsSpec | None = None  # in place of the MLP
+    dense_layers: tuple[int, ...] = ()  # the layers that keep their MLP in a model with experts
 
     @property
     def num_layers(self) -> int:
@@ -70,15 +78,16 @@ class ModelSpec:
         ropes = self.ropes or (Rope(self.rope_frequencies, self.rope_scale),) * self.num_layers
         qk_norm: Literal["head", "full_width"] | None
         qk_norm = "full_width" if self.full_width_norms else "head" if self.head_norms else None
+        sinks = self.attention_sinks
         return tuple(
             LayerSpec(
-                mixer=AttentionSpec(rope, window, self.attention_scale, self.attention_softcap, qk_norm),
-                feed_forward=MlpSpec(self.activation),
+                mixer=AttentionSpec(rope, window, self.attention_scale, self.attention_softcap, qk_norm, sinks),
+                feed_forward=self._experts_of(index) or MlpSpec(self.activation),
                 input_norms=self.input_norms,
                 output_norms=self.output_norms,
                 scale=self.residual_scale,
             )
-            for rope, window in zip(ropes, self.sliding_windows, strict=True)
+            for index, (rope, window) in enumerate(zip(ropes, self.sliding_windows, strict=True))
         )
 
     @property
@@ -99,6 +108,8 @@ class ModelSpec:
             "full_width_norm": self.full_width_norms,
             "output_norms": self.output_norms,
             "no_input_norms": not self.input_norms,
+            "experts": self.experts is not None,
+            "sinks": self.attention_sinks,
         }
         return tuple(name for name, is_needed in needed.items() if is_needed)
 
@@ -106,7 +117,7 @@ class ModelSpec:
         """The name and shape of each tensor that the decoder reads. `roles.py` explains the names."""
         shapes: Shapes = {}
         for index in range(self.num_layers):
-            shapes |= self._norm_shapes(index) | self._matrix_shapes(index)
+            shapes |= self._norm_shapes(index) | self._attention_shapes(index) | self._feed_forward_shapes(index)
         shapes[roles.weight(roles.EMBEDDING)] = (self.vocab_size, self.hidden_size)
         shapes[roles.weight(roles.FINAL_NORM)] = (self.hidden_size,)
         if not self.tied_embeddings:
@@ -115,8 +126,12 @@ class ModelSpec:
 
     def split(self, size: int) -> Self:
         """The shapes on one of `size` ranks."""
+        experts = self.experts and replace(
+            self.experts, width=-(-self.experts.width // size), shared_width=-(-self.experts.shared_width // size)
+        )
         return replace(
             self,
+            experts=experts,
             vocab_size=-(-self.vocab_size // size),
             intermediate_size=-(-self.intermediate_size // size),
             num_heads=self.num_heads // size,
@@ -130,6 +145,9 @@ class ModelSpec:
         """float32 [num_positions, head_dim]: cosines, then sines. With `layer_rope`, only the first layer's."""
         return self.layers[0].mixer.rope.table(num_positions, self.head_dim)
 
+    def _experts_of(self, layer: int) -> ExpertsSpec | None:
+        return None if layer in self.dense_layers else self.experts
+
     def _norm_shapes(self, layer: int) -> Shapes:
         widths: dict[str, int] = {}
         if self.input_norms:
@@ -142,20 +160,35 @@ class ModelSpec:
             widths |= dict.fromkeys((roles.Q_NORM, roles.K_NORM), self.head_dim)
         return {roles.weight(role, layer): (width,) for role, width in widths.items()}
 
-    def _matrix_shapes(self, layer: int) -> Shapes:
-        hidden, wide = self.hidden_size, self.intermediate_size
-        q_width, kv_width = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        shapes: Shapes = {}
-        for role, shape, has_bias in (
-            (roles.Q, (q_width, hidden), self.qkv_bias),
-            (roles.K, (kv_width, hidden), self.qkv_bias),
-            (roles.V, (kv_width, hidden), self.qkv_bias),
-            (roles.OUT, (hidden, q_width), self.out_bias),
-            (roles.GATE, (wide, hidden), self.mlp_bias),
-            (roles.UP, (wide, hidden), self.mlp_bias),
-            (roles.DOWN, (hidden, wide), self.mlp_bias),
-        ):
-            shapes[roles.weight(role, layer)] = shape
-            if has_bias:
-                shapes[roles.bias(role, layer)] = shape[:1]
+    def _attention_shapes(self, layer: int) -> Shapes:
+        hidden, q_width, kv_width = self.hidden_size, self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        qkv = {roles.Q: (q_width, hidden), roles.K: (kv_width, hidden), roles.V: (kv_width, hidden)}
+        shapes = _matrices(qkv, self.qkv_bias, layer) | _matrices({roles.OUT: (hidden, q_width)}, self.out_bias, layer)
+        if self.attention_sinks:
+            shapes[roles.weight(roles.SINKS, layer)] = (self.num_heads,)
         return shapes
+
+    def _feed_forward_shapes(self, layer: int) -> Shapes:
+        hidden = self.hidden_size
+
+        def mlp(gate: str, up: str, down: str, width: int) -> Shapes:
+            return {gate: (width, hidden), up: (width, hidden), down: (hidden, width)}
+
+        if (experts := self._experts_of(layer)) is None:
+            return _matrices(mlp(roles.GATE, roles.UP, roles.DOWN, self.intermediate_size), self.mlp_bias, layer)
+        shapes = _matrices({roles.ROUTER: (experts.count, hidden)}, experts.bias, layer)
+        for expert in range(experts.count):
+            shapes |= _matrices(mlp(*roles.OF_EACH_EXPERT, experts.width), experts.bias, layer, expert)
+        if experts.shared_width:
+            shared = mlp(roles.SHARED_GATE, roles.SHARED_UP, roles.SHARED_DOWN, experts.shared_width)
+            shapes |= _matrices(shared | {roles.SHARED_ROUTER: (1, hidden)}, False, layer)
+        return shapes
+
+
+def _matrices(by_role: Mapping[str, tuple[int, ...]], has_bias: bool, layer: int, expert: int | None = None) -> Shapes:
+    shapes: Shapes = {}
+    for role, shape in by_role.items():
+        shapes[roles.weight(role, layer, expert)] = shape
+        if has_bias:
+            shapes[roles.bias(role, layer, expert)] = shape[:1]
+    return shapes

@@ -2,49 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from itertools import groupby
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hwspec.ops.attention import attend, capped, equal_width_runs, visible_entries
+from hwspec.ops.experts import Experts
 from hwspec.ops.features import FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.noise import gumbel
+from hwspec.ops.packed import Packing, Weight, expanded
+from hwspec.ops.parameters import Heads, Norm
 from hwspec.ops.window import Window
 
-# Attention gathers keys and values for this many cache entries at a time, or for one sequence if that is longer.
-GATHERED_ENTRIES = 8192
-
-
-@dataclass(frozen=True)
-class Norm:
-    """The parameters of an RMS norm."""
-
-    weight: Tensor  # [width] from `Ops.vector`
-    eps: float
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape and options of one attention layer."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    sliding_window: int | None = None  # a token sees this many positions, its own included
-    q_norm: Norm | None = None  # over each head, before the rotation
-    k_norm: Norm | None = None
-    _: KW_ONLY
-    scale: float | None = None  # of the scores, with the `scale` feature; None for head_dim ** -0.5
-    softcap: float | None = None  # with the `softcap` feature: a scaled score s becomes softcap * tanh(s / softcap)
-
-    @property
-    def score_scale(self) -> float:
-        return self.head_dim**-0.5 if self.scale is None else self.scale
+__all__ = ["Heads", "Norm", "Ops"]
 
 
 class Ops:
@@ -72,6 +47,22 @@ class Ops:
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """The memory that `matrix` takes for a weight of this shape."""
         return outputs * inputs * self.dtype.itemsize
+
+    def packed_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Any:
+        """`joined_matrix` of parts of which some are `Packed`. Override it to compute with them as they are."""
+        return self.joined_matrix([expanded(part, self.dtype) for part in parts], bias)
+
+    def packed_bytes(self, packing: Packing, outputs: int, inputs: int) -> int | None:
+        """The memory that `packed_matrix` takes for such a part, or None if it expands it."""
+        return None
+
+    def stack_experts(self, matrices: Sequence[Any]) -> Any:
+        """Take one matrix of each of a layer's experts into the form that `experts` uses."""
+        return tuple(matrices)
+
+    def for_routers(self) -> Ops:
+        """The ops that store routers. They are small, and a small error in one can choose another expert."""
+        return self
 
     def for_vocabulary(self) -> Ops:
         """The ops that store the embedding and `lm_head`, which lose the most to coarse quantization."""
@@ -148,6 +139,23 @@ class Ops:
         gate, up = gate_up.chunk(2, dim=-1)
         return functional.gelu(gate, approximate="tanh") * up
 
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """[T, hidden_size], given logits [T, experts.count]: the weighted sum of each token's chosen experts.
+
+        This default runs every expert on every token, since leaving one out would take a read from the device.
+        """
+        weights, chosen = experts.route(router_logits)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for index, (gate_up, down) in enumerate(zip(experts.gate_up, experts.down, strict=True)):
+            output = self.linear(experts.activate(self.linear(x, gate_up)), down)
+            weight = (weights * (chosen == index)).sum(dim=1, keepdim=True)
+            total += torch.where(weight == 0, 0.0, output * weight)  # an expert that is not chosen may overflow
+        return total.to(x.dtype)
+
+    def add_gated(self, x: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
+        """`x + sigmoid(gate) * shared`, where `gate` is [T, 1]. It may overwrite `x`."""
+        return x + gate.sigmoid() * shared
+
     def add(self, x: Tensor, residual: Tensor) -> Tensor:
         """`x + residual`. It may overwrite both inputs."""
         return x + residual
@@ -158,7 +166,7 @@ class Ops:
 
     def softcap(self, x: Tensor, cap: float) -> Tensor:
         """`cap * tanh(x / cap)`. It may overwrite `x`."""
-        return _capped(x, cap)
+        return capped(x, cap)
 
     def full_width_norm(self, qkv: Tensor, heads: Heads, q_norm: Norm, k_norm: Norm, group: Group) -> Tensor:
         """`qkv`, with an RMS norm over all queries of all ranks, and another over all keys. It may overwrite `qkv`."""
@@ -199,15 +207,15 @@ class Ops:
         entries = torch.arange(window.max_context_len, device=q.device)
         blocks, offsets = entries // cache.shape[1], entries % cache.shape[1]
         outputs = []
-        for sequences, tokens, width in _equal_width_runs(window):
+        for sequences, tokens, width in equal_width_runs(window):
             lens = window.context_lens[sequences, None]
             kv = cache[window.block_tables[sequences, blocks], offsets]
             kv.masked_fill_((entries >= lens)[:, :, None, None, None], 0)  # a weight of zero does not cancel NaN
             k, v = kv.to(q.dtype).permute(2, 0, 3, 1, 4)  # A backend may keep its cache in another dtype.
             tree_mask = None if window.tree_mask is None else window.tree_mask[tokens].unflatten(0, (-1, width))
-            visible = _visible(entries, lens, width, tree_mask, heads.sliding_window)
+            visible = visible_entries(entries, lens, width, tree_mask, heads.sliding_window)
             queries = q[tokens].reshape(-1, width, heads.num_heads, heads.head_dim).transpose(1, 2)
-            out = _attend(queries, k, v, visible[:, None], heads)
+            out = attend(queries, k, v, visible[:, None], heads)
             outputs.append(out.transpose(1, 2).reshape(-1, q.shape[1]))
         return torch.cat(outputs)
 
@@ -232,46 +240,3 @@ class Ops:
             scores = scores + gumbel(seeds, positions, scores.shape[1]) * noisy[:, None]
         best, tokens = scores.max(dim=-1)
         return torch.where(best.isfinite(), tokens, -1)
-
-
-def _equal_width_runs(window: Window) -> Iterator[tuple[slice, slice, int]]:
-    """Neighbouring sequences with equally many tokens attend as one batch: yields (sequences, tokens, width)."""
-    most = max(1, GATHERED_ENTRIES // window.max_context_len)
-    sequence = token = 0
-    for width, run in groupby(window.query_lens):
-        end = sequence + len(list(run))
-        while sequence < end:
-            count = min(most, end - sequence)
-            yield slice(sequence, sequence + count), slice(token, token + count * width), width
-            sequence += count
-            token += count * width
-
-
-def _capped(x: Tensor, cap: float) -> Tensor:
-    return ((x.float() * (1 / cap)).tanh() * cap).to(x.dtype)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, heads: Heads) -> Tensor:
-    """All are [sequences, attention heads, tokens or entries, head_dim], but for the mask."""
-    if heads.softcap is None:
-        return functional.scaled_dot_product_attention(q, k, v, visible, scale=heads.scale, enable_gqa=True)
-    # torch's fused attention has no cap. One query head at a time keeps the scores as small as the mask.
-    group, outputs = heads.num_heads // heads.num_kv_heads, []
-    for head in range(heads.num_heads):
-        scores = (q[:, head] @ k[:, head // group].mT).float() * heads.score_scale
-        weights = _capped(scores, heads.softcap).masked_fill_(~visible[:, 0], -torch.inf).softmax(dim=-1)
-        outputs.append(weights.to(v.dtype) @ v[:, head // group])
-    return torch.stack(outputs, dim=1)
-
-
-def _visible(entries: Tensor, lens: Tensor, width: int, tree_mask: Tensor | None, sliding_window: int | None) -> Tensor:
-    """[sequences, width, entries] bool: the cache entries that each token attends to."""
-    own = lens - width + torch.arange(width, device=lens.device)
-    visible = entries <= own[:, :, None]
-    if tree_mask is not None:
-        column = (entries - lens + tree_mask.shape[2])[:, None].expand_as(visible)
-        visible &= (column < 0) | tree_mask.gather(2, column.clamp(0, tree_mask.shape[2] - 1))
-    if sliding_window is not None:
-        seen = visible.cumsum(dim=-1)
-        visible &= seen > seen[:, :, -1:] - sliding_window
-    return visible

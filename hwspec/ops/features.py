@@ -35,9 +35,11 @@ FEATURES = {
     "full_width_norm": Feature(("full_width_norm",), ("activations", "queries and keys", "norm weights")),
     "output_norms": Feature((), ("normed activations",)),  # one more call of `norm`, whose result is added
     "no_input_norms": Feature(("add",), ("activations",)),
+    "experts": Feature(("stack_experts", "experts", "add_gated"), ("activations", "gate and up projections")),
+    "sinks": Feature(("attention",), ("activations", "KV cache")),
 }
 
-# What the built-in backends claim. It is written out so that adding a feature above claims nothing for them.
+# What the built-in backends claim. These are written out so that adding a feature above claims nothing for them.
 DENSE_FEATURES = (
     "scale",
     "gelu",
@@ -49,3 +51,4 @@ DENSE_FEATURES = (
     "output_norms",
     "no_input_norms",
 )
+EXPERT_FEATURES = ("experts", "sinks")

@@ -12,7 +12,8 @@ from hwspec.models.drafters.eagle.exporting import head_rope
 from hwspec.models.drafters.eagle.layouts import read_head_spec
 from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.families.reading import complete_config
-from hwspec.source import Source, read_json
+from hwspec.models.opening import read_config
+from hwspec.source import Source
 from hwspec.workers.info import Capabilities
 from hwspec.workers.model_worker import ModelWorker
 
@@ -41,7 +42,7 @@ def _write(method: str, target: ModelWorker, folder: Path) -> None:
     spec, generator = target.spec, torch.Generator().manual_seed(0)
     hidden, wide, is_eagle3 = spec.hidden_size, min(spec.intermediate_size, 256), method == "eagle3"
     q_width, kv_width, joined = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim, 2 * hidden
-    targets = complete_config(read_json(target.source.fetch("config.json") / "config.json"))
+    targets = complete_config(read_config(target.source))
     config = {
         "rope_parameters": head_rope(spec, targets),
         "max_position_embeddings": targets.max_position_embeddings,

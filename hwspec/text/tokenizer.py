@@ -10,6 +10,7 @@ from typing import Any
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.source import Source, read_json
+from hwspec.source.adapter import source_with
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SETTINGS = (
@@ -92,4 +93,5 @@ def _load_by_class(folder: Path) -> Any:
 
 def _source(config: WorkerConfig) -> Source:
     name = config.tokenizer or config.model
-    return Source(name, config.revision if name == config.model else None, config.download_dir)
+    source = Source(name, config.revision if name == config.model else None, config.download_dir)
+    return source_with(source, *_VOCABULARIES)

@@ -13,9 +13,9 @@ from hwspec.models import roles
 from hwspec.models.drafters.eagle.exporting import with_head_rope
 from hwspec.models.drafters.eagle.spec import default_state_layers
 from hwspec.models.families.reading import complete_config
+from hwspec.models.opening import read_config
 from hwspec.ops.base import Heads, Norm, Ops
 from hwspec.options import refusal
-from hwspec.source import read_json
 from hwspec.workers.model_worker import ModelWorker
 
 _UNSHARED_FEATURES = ("partial_rotary", "longrope", "layer_rope", "full_width_norm", "no_input_norms")
@@ -31,7 +31,7 @@ class Target:
         self._read = worker.open_weights()
         self.name, self.spec, self.shared_layer = worker.config.model, worker.spec, shared_layer
         self.device = worker.state_device  # the host, for a device with static shapes
-        self.config = complete_config(read_json(worker.source.fetch("config.json") / "config.json"))
+        self.config = complete_config(read_config(worker.source))
         if shared_layer is not None and shared_layer >= self.spec.num_layers:
             raise refusal("kv_sharing_layer", f"a layer from 0 to {self.spec.num_layers - 1}", shared_layer)
         self.head_shape = with_head_rope(self.spec, self.config)
@@ -44,7 +44,10 @@ class Target:
     def fingerprint(self) -> str:
         """Tells this model from others and from its fine-tunes, wherever its files are. Saved in `run.json`."""
         digest, last = hashlib.sha256(), self.spec.num_layers - 1
-        for name in (roles.weight(roles.FINAL_NORM), roles.weight(roles.V, 0), roles.weight(roles.DOWN, last)):
+        down = roles.weight(roles.DOWN, last)
+        if down not in self.spec.tensor_shapes():
+            down = roles.weight(roles.EXPERT_DOWN, last, expert=0)
+        for name in (roles.weight(roles.FINAL_NORM), roles.weight(roles.V, 0), down):
             digest.update(self._read(name).float().numpy().tobytes())
         return digest.hexdigest()
 

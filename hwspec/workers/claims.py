@@ -67,6 +67,12 @@ def check_worker(worker: _Worker) -> None:
             f"{backend} cannot run {model!r}: it loads a model of its own, and its model_families do not list "
             f"{spec.model_type!r}"
         )
+    for name in spec.formats:
+        if not any(_claims(worker, "model_families", claim, _OWN_MODEL) for claim in (ANY, name)):
+            raise InvalidInputError(
+                f"{backend} cannot run {model!r}: it loads a model of its own, and its model_families do not list the "
+                f"format {name!r}"
+            )
 
 
 def runs_shared_decoder(worker: _Worker) -> bool:

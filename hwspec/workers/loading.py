@@ -5,26 +5,27 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from hwspec.config import WorkerConfig
+from hwspec.config import GIB, WorkerConfig
 from hwspec.models.decoder import Decoder
 from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
 from hwspec.models.drafters.eagle.network import Head
 from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.loader import ReadTensor
+from hwspec.models.opening import has_local_weights, open_checkpoint
 from hwspec.models.spec import ModelSpec
-from hwspec.models.weights.checkpoint import Checkpoint, DummyCheckpoint, Weights
-from hwspec.models.weights.finding import has_weights
+from hwspec.models.weights.checkpoint import DummyCheckpoint, Weights
+from hwspec.models.weights.shard import Shard
 from hwspec.models.weights.stored import StoredWeights
 from hwspec.ops.base import Ops
 from hwspec.ops.group import Group
+from hwspec.ops.packed import Weight
 from hwspec.source import Source
 from hwspec.workers.claims import unclaimed_features, with_default_ops
 from hwspec.workers.settings import LONGEST_DEFAULT_MODEL_LEN
+from hwspec.workers.sizing import Sizing
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class ModelLoader:
     source: Source
     group: Group
     backend: str  # its name, for messages
+    is_draft: bool = False
 
     def open(self, spec: ModelSpec) -> tuple[ModelSpec, Weights]:
         """Download and check the weights. The spec comes back corrected where the files show the config to be wrong."""
@@ -44,14 +46,14 @@ class ModelLoader:
             return spec, DummyCheckpoint(spec)
         if isinstance(spec, HeadSpec):
             return spec, HeadCheckpoint(self.source, spec)
-        checkpoint = Checkpoint(self.source)
+        checkpoint = open_checkpoint(self.source)
         weights = StoredWeights(checkpoint, spec)
         weights.check()
         if self.group.rank == 0 and checkpoint.notice:
             logger.warning(checkpoint.notice)
         if spec.tied_embeddings and weights.has_own_lm_head():
             spec = replace(spec, tied_embeddings=False)
-        return spec, weights
+        return replace(spec, quantized=weights.quantized()), weights
 
     def check_headers(self, spec: ModelSpec) -> None:
         """Refuse a folder's wrong tensors before any rank starts. A Hub model's are not downloaded for this.
@@ -60,8 +62,8 @@ class ModelLoader:
         """
         if self.config.load_format == "dummy" or isinstance(spec, HeadSpec):
             return
-        if Path(self.source.name).expanduser().is_dir() and has_weights(self.source):
-            StoredWeights(Checkpoint(self.source), spec).check()
+        if has_local_weights(self.source):
+            StoredWeights(open_checkpoint(self.source), spec).check()
 
     def build(
         self, spec: ModelSpec, ops: Ops, read: ReadTensor, max_model_len: int, state_layers: Sequence[int]
@@ -69,12 +71,13 @@ class ModelLoader:
         unclaimed = unclaimed_features(ops, spec, self.backend, self.config.model)
         if self.group.rank == 0:
             self._give_notices(spec, unclaimed, max_model_len)
+            self._give_packing_notices(spec, ops)
         total, quiet = len(spec.tensor_shapes()), True if self.group.rank else None
         with tqdm(
             desc=f"Loading {self.config.model!r}", total=total, unit=" tensors", leave=False, disable=quiet
         ) as bar:
 
-            def read_and_count(name: str) -> Tensor:
+            def read_and_count(name: str) -> Weight:
                 bar.update()
                 return read(name)
 
@@ -103,4 +106,29 @@ class ModelLoader:
                 self.config.model,
                 max_model_len,
                 long[0].short_positions,
+            )
+
+    def _give_packing_notices(self, spec: ModelSpec, ops: Ops) -> None:
+        sizing = Sizing(Shard(spec, self.group.rank, self.group.size), ops.dtype)
+        kept = sizing.packed_names(ops)
+        names = spec.quantized.keys() & spec.tensor_shapes().keys()
+        if expanded := names - kept:
+            logger.warning(
+                "%d of the %d quantized matrices of %r are expanded to %s, since %s cannot compute with them as they "
+                "are stored%s. The weights then take %.2f GiB%s.",
+                len(expanded),
+                len(names),
+                self.config.model,
+                self.config.quantization or str(ops.dtype).removeprefix("torch."),
+                self.backend,
+                f" or as they are split over {self.group.size} ranks" if self.group.size > 1 else "",
+                sizing.weights(ops)[0] / GIB,
+                " on each rank" if self.group.size > 1 else "",
+            )
+        if kept and self.config.quantization and not self.is_draft:
+            logger.warning(
+                "quantization=%r does not apply to the %d matrices of %r that stay as they are stored.",
+                self.config.quantization,
+                len(kept),
+                self.config.model,
             )

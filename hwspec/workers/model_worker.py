@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +13,9 @@ from torch import Tensor
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.decoder import Decoder
-from hwspec.models.families.reading import SPEC_FILES, read_spec
+from hwspec.models.opening import read_model
 from hwspec.models.spec import ModelSpec
-from hwspec.models.weights.shard import Shard
+from hwspec.models.weights.shard import RankWeights, Shard
 from hwspec.ops.base import Ops
 from hwspec.ops.features import FEATURES
 from hwspec.ops.group import Group
@@ -121,7 +121,7 @@ class ModelWorker(BaseWorker):
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return read_spec(self.source.fetch(*SPEC_FILES))
+        return read_model(self.source, self.config.model_impl)
 
     def read_configs(self) -> Sequence[WorkerConfig]:
         spec = self.spec
@@ -205,13 +205,14 @@ class ModelWorker(BaseWorker):
         `self.shard.spec.tensor_shapes()` has the names and shapes.
         """
         self.spec, weights = self.__loader().open(self.spec)
-        return partial(self.shard.read, weights)
+        return RankWeights(self.shard, weights)
 
     def load_model(self) -> None:
         weights, tables = self.describe().weight_bytes, self.__sizing().rotary_tables(self.max_model_len)
         self._require(weights, f"the weights of {self.config.model!r}", "a smaller model or dtype")
         self._require(weights + tables, "the weights and RoPE tables", f"a max_model_len below {self.max_model_len}")
-        read = self.open_weights()
+        opened = self.open_weights()
+        read = opened.as_stored if isinstance(opened, RankWeights) else opened
         self._decoder = self.__loader().build(self.spec, self.ops, read, self.max_model_len, self.state_layers)
 
     def shutdown(self) -> None:
@@ -331,7 +332,7 @@ class ModelWorker(BaseWorker):
         return Settings(self.config, *defaults)
 
     def __loader(self) -> ModelLoader:
-        return ModelLoader(self.config, self.source, self.group, type(self).__name__)
+        return ModelLoader(self.config, self.source, self.group, type(self).__name__, self.is_draft)
 
     def __sizing(self) -> Sizing:
         return Sizing(self.shard, self.dtype)

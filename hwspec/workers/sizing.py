@@ -10,7 +10,8 @@ import torch
 from hwspec.models import roles
 from hwspec.models.roles import TensorName
 from hwspec.models.weights.shard import Shard
-from hwspec.ops.base import GATHERED_ENTRIES, Ops
+from hwspec.ops.attention import GATHERED_ENTRIES
+from hwspec.ops.base import Ops
 from hwspec.workers.info import logit_rows
 
 # The sampler's temporaries for one logit at their peak: scores, a sort with its indices, and int64 noise.
@@ -25,10 +26,23 @@ class Sizing:
     dtype: torch.dtype
 
     def weights(self, ops: Ops) -> tuple[int, int]:
-        """All weights, and those that one pass reads: all but an untied embedding."""
-        sizes = {name: self._tensor(ops, name, shape) for name, shape in self.shard.spec.tensor_shapes().items()}
-        unread = 0 if self.shard.spec.tied_embeddings else sizes[roles.weight(roles.EMBEDDING)]
+        """All weights, and those that one token's pass reads: not an untied embedding, nor experts that it leaves."""
+        spec, sizes = self.shard.spec, self._sizes(ops)
+        unread = 0 if spec.tied_embeddings else sizes[roles.weight(roles.EMBEDDING)]
+        if spec.experts:
+            unread += self.experts(ops) * (spec.experts.count - spec.experts.per_token) // spec.experts.count
         return sum(sizes.values()), sum(sizes.values()) - unread
+
+    def experts(self, ops: Ops) -> int:
+        """The weights of all experts that a router chooses from."""
+        if self.shard.spec.experts is None:
+            return 0
+        return sum(size for name, size in self._sizes(ops).items() if TensorName.parse(name).expert is not None)
+
+    def packed_names(self, ops: Ops) -> set[str]:
+        """The matrices that stay packed."""
+        shapes = self.shard.spec.tensor_shapes()
+        return {name for name, shape in shapes.items() if self._packed(ops, name, shape) is not None}
 
     def rotary_tables(self, max_model_len: int) -> int:
         """One for each distinct RoPE, and twice one table's size for the temporaries that build it."""
@@ -40,20 +54,41 @@ class Sizing:
 
     def activations(self, num_tokens: int, num_state_layers: int) -> int:
         spec = self.shard.spec
-        return 4 * num_tokens * (4 * spec.intermediate_size + (8 + 4 * num_state_layers) * spec.hidden_size)
+        return 4 * num_tokens * (self.feed_forward_values() + (8 + 4 * num_state_layers) * spec.hidden_size)
+
+    def feed_forward_values(self) -> int:
+        """How many values one token has at once in an MLP, or in its experts."""
+        spec, experts = self.shard.spec, self.shard.spec.experts
+        if experts is None:
+            return 4 * spec.intermediate_size
+        routed = experts.per_token * (4 * experts.width + 2 * spec.hidden_size) + 4 * experts.count
+        return max(routed + 4 * experts.shared_width, 4 * spec.intermediate_size if spec.dense_layers else 0)
 
     def logits(self, num_tokens: int, num_seqs: int) -> int:
         return _BYTES_PER_LOGIT * min(num_tokens, logit_rows(num_seqs)) * self.shard.whole.vocab_size
 
     def default_attention(self, num_tokens: int, num_seqs: int, max_model_len: int) -> int:
-        """The default op gathers keys and values, and builds a mask. With a soft cap it holds one head's scores too."""
+        """The default op gathers keys and values, and builds a mask. A cap or sinks add one head's scores."""
         spec = self.shard.spec
         gathered = min(max(GATHERED_ENTRIES, max_model_len), num_seqs * max_model_len)
-        per_pair = 16 if spec.attention_softcap is None else 32
+        per_pair = 16 if spec.attention_softcap is None and not spec.attention_sinks else 32
         return 16 * gathered * spec.num_kv_heads * spec.head_dim + per_pair * num_tokens * max_model_len
+
+    def _sizes(self, ops: Ops) -> dict[str, int]:
+        return {name: self._tensor(ops, name, shape) for name, shape in self.shard.spec.tensor_shapes().items()}
 
     def _tensor(self, ops: Ops, name: str, shape: tuple[int, ...]) -> int:
         if len(shape) != 2:
             return math.prod(shape) * self.dtype.itemsize
-        is_vocabulary = TensorName.parse(name).role in roles.VOCABULARY
-        return (ops.for_vocabulary() if is_vocabulary else ops).matrix_bytes(*shape)
+        return self._packed(ops, name, shape) or _storing_ops(ops, name).matrix_bytes(*shape)
+
+    def _packed(self, ops: Ops, name: str, shape: tuple[int, ...]) -> int | None:
+        packing = self.shard.whole.quantized.get(name)
+        if packing is None or not self.shard.keeps_blocks(name, packing):
+            return None
+        return _storing_ops(ops, name).packed_bytes(packing, *shape)
+
+
+def _storing_ops(ops: Ops, name: str) -> Ops:
+    role = TensorName.parse(name).role
+    return ops.for_vocabulary() if role in roles.VOCABULARY else ops.for_routers() if role in roles.ROUTERS else ops

@@ -15,10 +15,14 @@ class Granite(Llama):
     architecture = "GraniteForCausalLM"
 
     def spec(self, config: Any) -> ModelSpec:
-        return replace(
-            super().spec(config),
-            input_scale=positive(config, "embedding_multiplier"),
-            attention_scale=positive(config, "attention_multiplier"),
-            residual_scale=positive(config, "residual_multiplier"),
-            logit_scale=1 / positive(config, "logits_scaling"),
-        )
+        return with_factors(super().spec(config), config)
+
+
+def with_factors(spec: ModelSpec, config: Any) -> ModelSpec:
+    return replace(
+        spec,
+        input_scale=positive(config, "embedding_multiplier"),
+        attention_scale=positive(config, "attention_multiplier"),
+        residual_scale=positive(config, "residual_multiplier"),
+        logit_scale=1 / positive(config, "logits_scaling"),
+    )

@@ -19,8 +19,7 @@ from hwspec.models.spec import MAX_POSITIONS, ModelSpec
 from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-SPEC_FILES = ("config.json", "generation_config.json", ADAPTER_CONFIG)  # those that `read_spec` looks at
+SPEC_FILES = ("config.json", "generation_config.json")  # those that `read_spec` looks at
 _FACTORS = (
     "embedding_scale",
     "input_scale",
@@ -34,22 +33,12 @@ _FACTORS = (
 logger = logging.getLogger(__name__)
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, model_impl: str = "auto") -> ModelSpec:
     """The spec of the checkpoint in `folder`. Whatever the decoder would compute wrongly is refused."""
-    refuse_adapter(folder)
     raw = read_json(folder / "config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
     return parse_spec(raw, generation, folder / "config.json")
-
-
-def refuse_adapter(folder: Path) -> None:
-    """transformers applies an adapter that lies beside the weights, so leaving it out would give another model."""
-    if (folder / ADAPTER_CONFIG).exists():
-        raise InvalidInputError(
-            f"{folder / ADAPTER_CONFIG} describes a PEFT adapter, and adapters are not supported; merge it with PEFT's "
-            "merge_and_unload(), and save the result to a new folder"
-        )
 
 
 def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelSpec:

@@ -37,7 +37,7 @@ class WeightsFile(Protocol):
     path: Path
     headers: dict[str, Header]
 
-    def read(self, name: str, *part: slice) -> Tensor: ...
+    def read(self, name: str, *part: int | slice) -> Tensor: ...
 
 
 def open_file(path: Path) -> WeightsFile:
@@ -52,7 +52,7 @@ class _Safetensors:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             self.headers = {name: Header(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
 
-    def read(self, name: str, *part: slice) -> Tensor:
+    def read(self, name: str, *part: int | slice) -> Tensor:
         # A mapped file counts as resident memory for as long as it is open, so each tensor gets its own mapping.
         with self._opened() as file:
             return file.get_slice(name)[part].contiguous() if part else file.get_tensor(name)
@@ -80,7 +80,7 @@ class _Pickle:
         except Exception as error:  # unpickling raises many kinds
             raise _unreadable(path, error, "is damaged, or holds more than tensors") from error
 
-    def read(self, name: str, *part: slice) -> Tensor:
+    def read(self, name: str, *part: int | slice) -> Tensor:
         return self._tensors[name].detach()[part].contiguous()
 
 

@@ -13,6 +13,7 @@ from hwspec.models import roles
 from hwspec.models.roles import TensorName
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.checkpoint import Weights
+from hwspec.ops.packed import Packed, Packing, Weight, expanded
 
 
 def why_indivisible(spec: ModelSpec, size: int) -> str | None:
@@ -53,10 +54,10 @@ class Shard:
         """The rows of the embedding and of `lm_head` on this rank, padding included."""
         return range(self.rank * self.spec.vocab_size, (self.rank + 1) * self.spec.vocab_size)
 
-    def read(self, checkpoint: Weights, name: str) -> Tensor:
+    def read(self, checkpoint: Weights, name: str) -> Weight:
         """This rank's part of a tensor, reading no more of the checkpoint than that."""
         shape, whole = self._shapes[name], self._whole_shapes[name]
-        role, _, kind = TensorName.parse(name)
+        role, _, kind, _ = TensorName.parse(name)
         if self.rank and role in roles.SUMMED and kind == "bias":
             return torch.zeros(shape)  # the ranks' outputs are summed, so only one may add the bias
         if shape == whole:
@@ -65,11 +66,22 @@ class Shard:
         if role in roles.BY_KV_HEAD:
             index //= max(self.size // self.whole.num_kv_heads, 1)
         part = checkpoint.read(name, *(_part(index, own, total) for own, total in zip(shape, whole, strict=True)))
+        if isinstance(part, Packed):
+            if self.keeps_blocks(name, part.packing):
+                return part if part.shape == shape else part.padded(shape[0])
+            part = part.expand()
         if part.shape == shape:
             return part
         padded = part.new_zeros(shape)
         padded[tuple(map(slice, part.shape))] = part
         return padded
+
+    def keeps_blocks(self, name: str, packing: Packing) -> bool:
+        """Whether every rank's part of a packed matrix has whole blocks. If not, it is expanded."""
+        inputs, total = self._shapes[name][1], self._whole_shapes[name][1]
+        if inputs == total:
+            return True
+        return inputs * self.size == total and inputs % packing.block_size == 0 and not packing.reordered
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -78,6 +90,21 @@ class Shard:
     @cached_property
     def _whole_shapes(self) -> dict[str, tuple[int, ...]]:
         return self.whole.tensor_shapes()
+
+
+@dataclass(frozen=True)
+class RankWeights:
+    """Call it with a name for one rank's part of that tensor, on the host."""
+
+    shard: Shard
+    checkpoint: Weights
+
+    def __call__(self, name: str) -> Tensor:
+        return expanded(self.as_stored(name))
+
+    def as_stored(self, name: str) -> Weight:
+        """The same, but a packed matrix stays packed."""
+        return self.shard.read(self.checkpoint, name)
 
 
 def _part(index: int, own: int, total: int) -> slice:

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from torch import Tensor
+import torch
 
 from hwspec.errors import InvalidInputError
 from hwspec.models import roles
+from hwspec.models.layout import Layout
 from hwspec.models.roles import TensorName
 from hwspec.models.spec import ModelSpec
-from hwspec.models.weights.checkpoint import Checkpoint
 from hwspec.models.weights.extras import harmless_extras, layer_of
 from hwspec.models.weights.files import FLOATS
+from hwspec.models.weights.places import Place, find_place
+from hwspec.models.weights.tensors import Tensors
+from hwspec.ops.packed import Packing, Weight, expanded
 
 _EMBEDDING, _LM_HEAD = roles.weight(roles.EMBEDDING), roles.weight(roles.LM_HEAD)
 _ROTATED = (roles.Q, roles.K, roles.Q_NORM, roles.K_NORM)
 
 
-class _Place(NamedTuple):
-    """Where a tensor of the spec is: in the stored tensor `name`, from row `first_row` of its `num_rows`."""
-
-    name: str
-    first_row: int
-    num_rows: int
-
-
 class StoredWeights:
     """Gives the tensors of `spec.tensor_shapes()`, with the spec's `Layout` undone."""
 
-    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
+    def __init__(self, checkpoint: Tensors, spec: ModelSpec) -> None:
         self._checkpoint, self._spec, self._layers = checkpoint, spec, spec.layers
         self._stored_shapes = checkpoint.shapes
         self._shapes = spec.tensor_shapes()
         self._shapes[_LM_HEAD] = self._shapes[_EMBEDDING]  # It may be stored even if the config ties it.
         self._stored_names = checkpoint.stored_names(self._usual_name)
+        self._layout = max((spec.layout, *spec.layout.alternatives), key=self._count_found)
         if spec.tied_embeddings and self.stores_lm_head():  # Some tools keep only this one of the two tied names.
             self._stored_names.setdefault(self._place(_EMBEDDING).name, self._place(_LM_HEAD).name)
 
@@ -45,6 +39,11 @@ class StoredWeights:
         """Whether an `lm_head` is stored that differs from the embedding, whatever the config says of tying."""
         lm_head, embedding = (self._place(name).name for name in (_LM_HEAD, _EMBEDDING))
         return self.stores_lm_head() and lm_head != embedding and not self._checkpoint.are_equal(lm_head, embedding)
+
+    def quantized(self) -> dict[str, Packing | None]:
+        """`ModelSpec.quantized`, as the files have it."""
+        entries = {name: self._checkpoint.entries.get(self._place(name).name) for name in self._shapes}
+        return {name: entry.packing for name, entry in entries.items() if entry and entry.quantized}
 
     def check(self) -> None:
         """Raise unless the checkpoint has each tensor of the spec in its shape, and no other that could matter."""
@@ -75,11 +74,12 @@ class StoredWeights:
             raise InvalidInputError(
                 f"checkpoint {checkpoint.name!r} has no tensor {place.name}{self._why_needed(name)}"
             )
-        where = f"{place.name} in {checkpoint.file(place.name)}"
-        if (dtype := checkpoint.dtype(place.name)) not in FLOATS:
-            raise InvalidInputError(f"{where} is {dtype}; only {', '.join(FLOATS)} load")
-        if (stored := self._stored_shapes[place.name]) != (expected := (place.num_rows, *self._shapes[name][1:])):
-            raise InvalidInputError(f"{where} has shape {stored}; config.json implies {expected}")
+        entry = checkpoint.entries[place.name]
+        where = f"{place.name} in {entry.file}"
+        if entry.dtype not in FLOATS:
+            raise InvalidInputError(f"{where} is {entry.dtype}; only {', '.join(FLOATS)} load")
+        if entry.shape != place.shape:
+            raise InvalidInputError(f"{where} has shape {entry.shape}; config.json implies {place.shape}")
 
     def _unused(self) -> list[str]:
         used = {self._place(name).name for name in self._shapes}
@@ -91,7 +91,7 @@ class StoredWeights:
         ending, layer = "." + self._place(name).name, TensorName.parse(name).layer
         if prefixed := [stored for stored in self._stored_shapes if stored.endswith(ending)]:
             return f", but it has {prefixed[0]!r}; save it without that prefix"
-        if layer and self._place(roles.weight(roles.DOWN, layer)).name not in self._stored_shapes:
+        if layer and self._place(roles.weight(roles.OUT, layer)).name not in self._stored_shapes:
             return f" although num_hidden_layers is {self._spec.num_layers}"
         return " although tie_word_embeddings is false" if name == _LM_HEAD else ""
 
@@ -102,31 +102,28 @@ class StoredWeights:
             return f"check attention_bias, mlp_bias and model_type ({self._spec.model_type!r})"
         return f"check model_type ({self._spec.model_type!r}), or remove the tensor if the model works without it"
 
-    def read(self, name: str, *part: slice) -> Tensor:
+    def read(self, name: str, *part: slice) -> Weight:
         """A whole tensor, or a part of it. A part of the queries or keys must hold whole attention heads."""
-        place, num_rows = self._place(name), self._shapes[name][0]
-        if place.num_rows != num_rows:
-            start, stop, _ = (part[0] if part else slice(None)).indices(num_rows)
-            part = (slice(place.first_row + start, place.first_row + stop), *part[1:])
-        tensor = self._checkpoint.read(place.name, *part)
+        place = self._place(name)
+        weight = self._checkpoint.read(place.name, *place.stored_part(*part))
+        if place.transposed:
+            weight = expanded(weight).T.contiguous()
 
-        role, layer, _ = TensorName.parse(name)
-        if role in roles.NORMS and self._spec.layout.norm_offset:
-            tensor = tensor.float() + self._spec.layout.norm_offset
+        role, layer, _, _ = TensorName.parse(name)
+        if role in roles.NORMS and self._layout.norm_offset:
+            weight = expanded(weight).float() + self._layout.norm_offset
         if role in _ROTATED and layer is not None:
-            tensor = self._in_rotary_order(tensor, len(self._layers[layer].mixer.rope.frequencies))
-        return tensor
+            weight = self._in_rotary_order(weight, len(self._layers[layer].mixer.rope.frequencies))
+        return weight
 
-    def _place(self, name: str) -> _Place:
-        layout, wanted = self._spec.layout, TensorName.parse(name)
-        stored_role = layout.renamed.get(wanted.role, wanted.role)
-        stacked: tuple[str, ...] = (wanted.role,)
-        for fused_role, parts in layout.fused.items():
-            if wanted.role in parts:
-                stored_role, stacked = fused_role, parts
-        rows = [self._shapes[str(wanted._replace(role=role))][0] for role in stacked]
-        stored = str(wanted._replace(role=stored_role))
-        return _Place(self._stored_names.get(stored, stored), sum(rows[: stacked.index(wanted.role)]), sum(rows))
+    def _place(self, name: str) -> Place:
+        place = find_place(name, self._layout, self._spec, self._shapes)
+        return place._replace(name=self._stored_names.get(place.name, place.name))
+
+    def _count_found(self, layout: Layout) -> int:
+        """How many tensors are where this layout has them. Of the experts, the first speaks for all."""
+        names = [name for name in self._shapes if not TensorName.parse(name).expert]
+        return sum(find_place(name, layout, self._spec, self._shapes).name in self._stored_names for name in names)
 
     def _usual_name(self, stored: str) -> str:
         """Without the layout's prefix. As in transformers, a name may also have one "model." too few or too many."""
@@ -137,7 +134,7 @@ class StoredWeights:
             return stored.removeprefix("model.")
         return f"model.{stored}" if stored.startswith(("layers.", "embed_tokens.", "norm.")) else stored
 
-    def _in_rotary_order(self, tensor: Tensor, num_pairs: int) -> Tensor:
+    def _in_rotary_order(self, weight: Weight, num_pairs: int) -> Weight:
         """Reorder each attention head's rows for the ops, which rotate value i with value i + head_dim / 2.
 
         Queries and keys get the same order, so no score changes. With head_dim 8 and two pairs that rotate:
@@ -147,11 +144,11 @@ class StoredWeights:
         """
         head_dim = self._spec.head_dim
         rotating, still = range(2 * num_pairs), range(2 * num_pairs, head_dim)
-        if self._spec.layout.interleaved_rope:
+        if self._layout.interleaved_rope:
             firsts, seconds = rotating[::2], rotating[1::2]
         else:
             firsts, seconds = rotating[:num_pairs], rotating[num_pairs:]
         order = [*firsts, *still[: len(still) // 2], *seconds, *still[len(still) // 2 :]]
         if order == sorted(order):
-            return tensor
-        return tensor.unflatten(0, (-1, head_dim))[:, order].flatten(0, 1)
+            return weight
+        return weight[torch.arange(weight.shape[0]).view(-1, head_dim)[:, order].flatten()]

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.spec import HeadSpec
-from hwspec.models.families.reading import read_spec
+from hwspec.models.opening import open_checkpoint, read_model
 from hwspec.models.weights.checkpoint import Checkpoint, DummyCheckpoint
 from hwspec.models.weights.extras import BUFFERS
 from hwspec.models.weights.files import FLOATS
 from hwspec.models.weights.stored import StoredWeights
+from hwspec.ops.packed import expanded
 from hwspec.source import Source
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
@@ -59,7 +60,8 @@ class HeadTensors:
                         f"target's, whose hidden size is not {spec.hidden_size}"
                     )
                 continue
-            where, dtype = f"{self._stored[name]} of the head {self._name!r}", self._file.dtype(self._stored[name])
+            stored = self._stored[name]
+            where, dtype = f"{stored} of the head {self._name!r}", self._file.entries[stored].dtype
             if dtype not in FLOATS:
                 raise InvalidInputError(f"{where} is {dtype}; only {', '.join(FLOATS)} load")
             if self.shapes[name] != expected:
@@ -82,18 +84,18 @@ class HeadCheckpoint:
         if name in _UNUSED_NORMS:
             return torch.ones(spec.hidden_size)
         if self._target is None:
-            return DummyCheckpoint(spec).read(name, *part)
+            return expanded(DummyCheckpoint(spec).read(name, *part))
         # A target with tied embeddings usually stores no `lm_head`. If it does store one, use that, as the target does.
         stored = name if self._target.stores_lm_head() else EMBEDDING
         if name == OUTPUT and spec.draft_token_ids is not None:
-            return self._target.read(stored)[list(spec.draft_token_ids)][part].contiguous()
-        return self._target.read(stored, *part)
+            return expanded(self._target.read(stored)[list(spec.draft_token_ids)])[part].contiguous()
+        return expanded(self._target.read(stored, *part))
 
     @cached_property
     def _target(self) -> StoredWeights | None:
         if (lender := self._spec.lender) is None:
             return None
-        weights = StoredWeights(Checkpoint(lender), read_spec(lender.fetch("config.json")))
+        weights = StoredWeights(open_checkpoint(lender), read_model(lender))
         weights.check()  # The EAGLE head loads before its target, which would check this.
         return weights
 

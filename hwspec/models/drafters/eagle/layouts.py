@@ -10,11 +10,12 @@ from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.checkpoint import EMBEDDING, OUTPUT, HeadTensors
 from hwspec.models.drafters.eagle.config import HeadConfig
 from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec, default_state_layers
-from hwspec.models.families.reading import ADAPTER_CONFIG, refuse_adapter
 from hwspec.models.families.registry import all_families
 from hwspec.models.spec import MAX_LAYERS, ModelSpec
 from hwspec.models.weights.finding import has_weights
 from hwspec.source import Source
+from hwspec.source.adapter import adapter_base
+from hwspec.source.gguf.naming import is_gguf
 
 
 def read_head_spec(
@@ -32,8 +33,8 @@ def read_head_spec(
     whether the EAGLE head and the target have random weights. Where the tensors and the config disagree, the tensors
     win. With `dummy`, or in a folder without weights, only the config is read.
     """
-    if not dummy:
-        refuse_adapter(source.fetch("config.json", ADAPTER_CONFIG))
+    if is_gguf(source.name) or (not dummy and adapter_base(source)):
+        return None
     config = HeadConfig(source.fetch("config.json") / "config.json")
     claimed = config.marks_a_head or method in HEAD_METHODS
     # EAGLE-1's config is that of a one-layer Llama, so only its tensors can tell.

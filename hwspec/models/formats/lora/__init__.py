@@ -1,0 +1,1 @@
+"""LoRA adapters, which are merged into their base model as it loads."""

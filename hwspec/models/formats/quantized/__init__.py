@@ -1,0 +1,1 @@
+"""Checkpoints with a `quantization_config`."""

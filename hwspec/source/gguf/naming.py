@@ -1,0 +1,7 @@
+"""The ways to name a GGUF model."""
+
+from __future__ import annotations
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
