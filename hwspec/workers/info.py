@@ -114,11 +114,21 @@ class WorkerInfo:
     max_num_batched_tokens: int
     tensor_parallel_size: int = 1
     weight_bytes: int  # on this rank
-    streamed_bytes: int  # the weights that one pass reads: all but an untied embedding
+    streamed_bytes: int  # the weights that one token's pass reads: not an untied embedding, nor other experts
     block_bytes: int  # one block on this rank, a draft's share included
     capabilities: Capabilities
     speculation: SpeculationInfo | None = None
     hidden_size: int = 0  # the width of a row of `prompt_embeds`
+    expert_bytes: int = 0  # of all experts that a router chooses from, on this rank
+    expert_share: float = 1.0  # the share of those that one token passes
+
+    def pass_bytes(self, num_tokens: float) -> float:
+        """The weights that a pass over this many tokens reads on average, if each chooses its experts at random.
+
+        Neighbouring tokens tend to choose alike, so real passes read somewhat less.
+        """
+        touched = 1 - (1 - self.expert_share) ** num_tokens
+        return self.streamed_bytes + self.expert_bytes * (touched - self.expert_share)
 
     @property
     def proposer_traits(self) -> ProposerTraits:
