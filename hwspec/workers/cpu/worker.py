@@ -11,7 +11,7 @@ from torch import Tensor
 from hwspec.config import GIB, QUANTIZATIONS
 from hwspec.errors import InvalidInputError
 from hwspec.ops.base import Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.window import Window
 from hwspec.options import is_integer, refusal
 from hwspec.workers.claims import ANY
@@ -38,7 +38,7 @@ class CPUWorker(ModelWorker):
     >>> worker = CPUWorker(WorkerConfig(model, quantization="int8"))
     """
 
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
     model_families = (ANY,)
     device_option_names = ("num_threads", "instruction_set")
     quantizations = QUANTIZATIONS

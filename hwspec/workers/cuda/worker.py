@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hwspec.config import GIB, WorkerConfig
 from hwspec.ops.base import Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.options import refusal
@@ -45,7 +45,7 @@ class CUDAWorker(ModelWorker):
     """
 
     capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True, prompt_embeds=True)
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
     model_families = (ANY,)
     device_option_names = ("runtime", "memory")
     ray_resource = NativeRuntime.ray_resource
