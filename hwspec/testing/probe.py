@@ -79,7 +79,8 @@ class Probe:
 
     def text(self, blocks: Sequence[int]) -> Text:
         """A new random text of full length in these blocks."""
-        return Text(self.tokens(self.length), list(blocks), self.reference)
+        token_ids = self.reference.without_near_ties(self.tokens(self.length), self.info.dtype, self.rng)
+        return Text(token_ids, list(blocks), self.reference)
 
     def texts(self, count: int) -> list[Text]:
         """Texts whose blocks alternate in the cache, so that each is the others' neighbour, and are out of order."""

@@ -16,6 +16,16 @@ TINY = {
     "tie_word_embeddings": False,
 }
 _NO_SPECIAL_TOKENS = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+_GPT_OSS = {
+    "model_type": "gpt_oss",
+    "head_dim": 16,
+    "intermediate_size": 32,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.5,  # low enough to clamp a third of the values
+    "sliding_window": 11,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+}
 VARIANTS: dict[str, dict[str, Any]] = {
     # Between them, these three have everything that the Llama, Mistral, Qwen2 and Qwen3 families do.
     "plain": {"model_type": "llama"},
@@ -88,4 +98,22 @@ VARIANTS: dict[str, dict[str, Any]] = {
         "eos_token_id": 2,
     },
     "no_input_norms": {"model_type": "olmo2", "attention_bias": True, "num_key_value_heads": 4, **_NO_SPECIAL_TOKENS},
+    "experts": {"model_type": "mixtral", "intermediate_size": 32, "num_local_experts": 6, "num_experts_per_tok": 3},
+    "sinks": _GPT_OSS,
+    # The other kinds of experts.
+    "shared_expert": {
+        "model_type": "qwen2_moe",
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": False,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 48,
+    },
+    "clamped_experts": _GPT_OSS,
+}
+# Only gpt-oss has sinks or clamped experts, and it has both. So that a check fails only for its own fault, the other
+# one is switched off: these give the value of all parameters whose names end so.
+CONSTANTS: dict[str, dict[str, float]] = {
+    "sinks": {"down_proj": 0.0, "down_proj_bias": 0.0},
+    "clamped_experts": {"sinks": -50.0},
 }

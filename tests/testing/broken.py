@@ -352,3 +352,40 @@ class DropsOutputNorms(ModelWorker):
     def load_model(self):
         super().load_model()
         self.decoder.layers = [replace(layer, mlp_output_norm=None) for layer in self.decoder.layers]
+
+
+class RunsOneExpertTooFew(_FaultyOps):
+    class ops_class(Ops):
+        def experts(self, x, router_logits, experts):
+            return super().experts(x, router_logits, replace(experts, per_token=experts.per_token - 1))
+
+
+class AlwaysRenormalizes(_FaultyOps):
+    class ops_class(Ops):
+        def experts(self, x, router_logits, experts):
+            return super().experts(x, router_logits, replace(experts, renormalize=True))
+
+
+class IgnoresTheSharedGate(_FaultyOps):
+    class ops_class(Ops):
+        def add_gated(self, x, shared, gate):
+            return x + shared
+
+
+class DropsExpertsBiases(_FaultyOps):
+    class ops_class(Ops):
+        def stack_experts(self, matrices):
+            return [(weight, None) for weight, _ in matrices]
+
+
+class NeverClamps(_FaultyOps):
+    class ops_class(Ops):
+        def experts(self, x, router_logits, experts):
+            clamp = experts.clamp and replace(experts.clamp, limit=torch.inf)
+            return super().experts(x, router_logits, replace(experts, clamp=clamp))
+
+
+class IgnoresSinks(_FaultyOps):
+    class ops_class(Ops):
+        def attention(self, q, heads, cache, window):
+            return super().attention(q, replace(heads, sinks=None), cache, window)

@@ -9,6 +9,7 @@ from hwspec.ops.features import FEATURES
 from hwspec.testing import check_backend
 from hwspec.testing.checks import CHECKS
 from hwspec.testing.reference import Reference
+from hwspec.workers import ModelWorker
 from tests.testing import broken
 
 FAULTS = [
@@ -48,6 +49,12 @@ FAULTS = [
     (broken.SkipsTheFullWidthNorm, "full_width_norm", "norms over all"),
     (broken.DropsOutputNorms, "output_norms", "a norm after each branch"),
     (broken.NormsEveryInput, "no_input_norms", "no norm before"),
+    (broken.RunsOneExpertTooFew, "experts", "three of six experts"),
+    (broken.AlwaysRenormalizes, "experts", "not renormalized"),
+    (broken.IgnoresTheSharedGate, "experts", "a shared expert"),
+    (broken.DropsExpertsBiases, "experts", "with biases"),
+    (broken.NeverClamps, "experts", "a clamp"),
+    (broken.IgnoresSinks, "sinks", "a sink in each"),
     (broken.OwnNoise, "sampling_noise", "sample chose"),
     (broken.SkipsTopP, "top_k_and_top_p", "cutoff kept"),
     (broken.OwnNoise, "plain_decoding", "sampled token"),
@@ -117,6 +124,16 @@ def test_no_other_check_names_a_fault_that_is_not_there(backend, culprits):
     }
     results = check_backend(backend, checks=diagnoses)
     assert [result.name for result in results if diagnoses[result.name] in result.message] == culprits
+
+
+def test_sinks_and_clamped_experts_are_not_blamed_for_each_other():
+    for backend, name in ((broken.NeverClamps, "sinks"), (broken.IgnoresSinks, "experts")):
+        assert [result.status for result in check_backend(backend, checks=[name])] == ["passed"]
+
+
+@pytest.mark.parametrize(("backend", "status"), [(ModelWorker, "passed"), (broken.AlwaysRenormalizes, "failed")])
+def test_near_ties_between_experts_neither_count_as_a_fault_nor_hide_one(backend, status):
+    assert [result.status for result in check_backend(backend, checks=["experts"], dtype="float16")] == [status]
 
 
 def test_after_wrong_logits_other_diagnoses_are_marked_as_doubtful():
