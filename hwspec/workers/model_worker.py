@@ -187,6 +187,8 @@ class ModelWorker(BaseWorker):
             block_bytes=self.get_cache_block_size_bytes(),
             capabilities=capabilities,
             hidden_size=self.spec.hidden_size,
+            expert_bytes=self.__sizing().experts(self.ops),
+            expert_share=experts.per_token / experts.count if (experts := self.spec.experts) else 1.0,
         )
 
     # Starting and stopping
