@@ -75,6 +75,8 @@ MODELS = {
     ),
     "glm": ("glm", {"head_dim": 24, "partial_rotary_factor": 0.25, "rope_theta": 300.0}),
     "glm4": ("glm4", GLM | {"rope_theta": 300.0}),
+    "idefics3": ("idefics3", {"attention_bias": True, "rope_theta": 300.0}),
+    "llava": ("llava", {"rms_norm_eps": 0.05, "rope_theta": 300.0}),
 }
 MODELS |= experts.MODELS
 MODELS |= {name: (name, {}) for name in all_families() if name not in (*MODELS, *BASIC_FAMILIES)}
@@ -91,4 +93,6 @@ def make_model(name, seed=0, without=None, **overrides):
     fields = {key: value for key, value in fields.items() if key != without}
     if model_type == "gemma3":
         return tiny.make_model_with_vision(seed, **fields | overrides)
+    if model_type in tiny.IMAGE_FAMILIES:
+        return tiny.make_image_model(model_type, seed, **fields | overrides)
     return tiny.make_model(model_type, seed, **{"pad_token_id": 0} | fields | overrides)

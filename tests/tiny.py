@@ -4,7 +4,7 @@ import copy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 1, 2
@@ -29,6 +29,17 @@ SIZES = {
     "eos_token_id": EOS,
     "tie_word_embeddings": False,
 }
+IMAGE_TOKEN_ID = 259  # the first after the bytes
+VISION_SIZES = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+    "initializer_range": 0.2,
+}
+IMAGE_FAMILIES = {"idefics3": {"image_token_id": IMAGE_TOKEN_ID}, "llava": {"image_token_index": IMAGE_TOKEN_ID}}
 
 
 def make_model(family="llama", seed=0, **overrides):
@@ -46,12 +57,26 @@ def make_model_with_vision(seed=0, **overrides):
     return _random_model(config, seed)
 
 
+def make_image_model(family, seed=0, outer=None, vision=None, **overrides):
+    """An Idefics3 or a LLaVA. `overrides` are for its language model, and `outer` for the config of the whole."""
+    text = copy.deepcopy({"model_type": "llama"} | SIZES | overrides)
+    tower = VISION_SIZES | ({"model_type": "clip_vision_model"} if family == "llava" else {}) | (vision or {})
+    shared = {name: text[name] for name in ("tie_word_embeddings", "initializer_range")}
+    fields = IMAGE_FAMILIES[family] | shared | (outer or {})
+    return _random_model(AutoConfig.for_model(family, text_config=text, vision_config=tower, **fields), seed)
+
+
+def auto_class(model_type):
+    """The class of transformers that builds or loads a model of this type."""
+    return AutoModelForImageTextToText if model_type in tuple(IMAGE_FAMILIES) else AutoModelForCausalLM
+
+
 def _random_model(config, seed):
     torch.manual_seed(seed)
     # transformers' default attention would leave out a soft cap, or sinks.
-    is_special = getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
+    is_special = getattr(config.get_text_config(), "attn_logit_softcapping", None) or config.model_type == "gpt_oss"
     options = {"attn_implementation": "eager" if is_special else None, "experts_implementation": "eager"}
-    model = AutoModelForCausalLM.from_config(config, **options).eval()
+    model = auto_class(config.model_type).from_config(config, **options).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Norms start at one and biases at zero, which would hide a mix-up.

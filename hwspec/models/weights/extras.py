@@ -15,6 +15,7 @@ _NETWORKS = (
     "visual",
     "multi_modal_projector",
     "mm_projector",
+    "connector",
     "v_head",  # the value head of reinforcement learning
 )
 _HARMLESS = re.compile(rf"{BUFFERS}|(model\.)*({'|'.join(_NETWORKS)})\..*")
