@@ -19,6 +19,7 @@ from hwspec.cli.config_file import Entry, read_config
 from hwspec.cli.flags import SHORTHANDS, spelling_of
 from hwspec.cli.vllm_flags import check_asks_for_nothing, vllm_spellings
 from hwspec.errors import InvalidInputError
+from hwspec.source.gguf.naming import parse_name
 
 logger = logging.getLogger(__name__)
 
@@ -108,8 +109,16 @@ class Command(TyperCommand):
         if not positional:
             return False
         takes_prompts = any(parameter.nargs == -1 for parameter in self.params)
-        is_name_or_path = re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", positional[0]) is not None
-        return not takes_prompts or is_name_or_path or os.path.isfile(os.path.join(positional[0], "config.json"))
+        return not takes_prompts or _looks_like_model(positional[0])
+
+
+def _looks_like_model(word: str) -> bool:
+    """A path or a Hub name, maybe with a tag as in "owner/model:Q4_K_M", or a model that is in this folder."""
+    if re.fullmatch(r"[\w.~-]*(/[\w.-]*)+(:\w[\w./+-]*)?|\S+\.gguf", word):
+        return True
+    if gguf := parse_name(word):
+        return os.path.exists(word if gguf.file else gguf.place)
+    return os.path.isfile(os.path.join(word, "config.json"))
 
 
 def _last_values(arguments: Arguments) -> tuple[Values, list[str]]:

@@ -45,6 +45,7 @@ class Source:
         self._fetched: set[Path] = set()
         self._pinning_file = "config.json"  # one that the commit is known to have
         self._hub_is_down: bool | None = None  # None until it matters
+        self.chosen: tuple[Source, str] | None = None  # for a model in one file: the place that has it, and its name
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_snapshot": None, "_fetched": set(), "_hub_is_down": None}
@@ -64,12 +65,42 @@ class Source:
         if self._is_folder:
             raise InvalidInputError(f"the folder {self.name!r} is missing here; every node needs it at that path")
         if folder.is_file():
-            raise InvalidInputError(f"{self.name!r} is a file; give the folder with config.json and the weights")
+            raise InvalidInputError(
+                f"{self.name!r} is a file; give the folder with config.json and the weights, or a GGUF file"
+            )
         snapshot = self._snapshot or self._pin(files)
         for file in files:
             if snapshot / file not in self._fetched and not self._counts_as_absent(snapshot, file, optional):
                 self._download(file)
         return snapshot
+
+    def at(self, name: str) -> Source:
+        """Another folder or repository, with this one's revision and cache."""
+        return Source(name, self._revision, self._download_dir)
+
+    def list_files(self) -> list[str]:
+        """All files, by their paths inside. While the Hub gives no list, those in the cache stand in for it."""
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return _files_in(folder)
+        try:
+            return huggingface_hub.list_repo_files(self.name, revision=self.commit or self._revision)
+        except Exception as error:  # as in `_download`
+            if cached := self._cached_files():
+                return cached
+            raise InvalidInputError(f"model {self.name!r} {self._cause('its list of files', error)}") from None
+
+    def _cached_files(self) -> list[str]:
+        with suppress(OSError, ValueError):
+            snapshot = huggingface_hub.snapshot_download(
+                self.name,
+                revision=self.commit or self._revision,
+                cache_dir=self._download_dir,
+                local_files_only=True,
+                ignore_patterns="*",  # so that it does not ask for a whole snapshot
+            )
+            return _files_in(Path(str(snapshot)))
+        return []
 
     def _pin(self, files: tuple[str, ...]) -> Path:
         """Learn the commit and its folder from one file. A cached one is best, since it needs no connection."""
@@ -156,6 +187,12 @@ class Source:
             "is not a folder and could not be downloaded: check the spelling and the connection "
             f"({file}: {_reason(error)})"
         )
+
+
+def _files_in(folder: Path) -> list[str]:
+    """Those in the folder and one level below, which is as deep as repositories keep their weights."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def _says_absent(error: Exception) -> bool:

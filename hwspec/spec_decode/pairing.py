@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.weights.shard import why_indivisible
-from hwspec.text.tokenizer import find_tokenizer, share_tokenizer_file
+from hwspec.text.tokenizer import TokenList, list_tokens, share_tokenizer_file
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.model_worker import ModelWorker
 
@@ -57,9 +56,9 @@ def compare_tokenizers(draft: WorkerInfo, target: WorkerInfo) -> bool:
         return False
     if share_tokenizer_file(draft.config, target.config):
         return True
-    if (ours := find_tokenizer(target.config)) is None or (theirs := find_tokenizer(draft.config)) is None:
+    if (ours := list_tokens(target.config)) is None or (theirs := list_tokens(draft.config)) is None:
         return False
-    special = {*ours.added_tokens_decoder, *theirs.added_tokens_decoder}
+    special = ours.added | theirs.added
     wanted, found = _ordinary_tokens(ours, special), _ordinary_tokens(theirs, special)
     if wanted != found:
         index = min(index for index in wanted.keys() | found.keys() if wanted.get(index) != found.get(index))
@@ -80,5 +79,5 @@ def compare_vocabulary_sizes(draft: WorkerInfo, target: WorkerInfo) -> None:
         )
 
 
-def _ordinary_tokens(tokenizer: Any, special: set[int]) -> dict[int, str]:
-    return {index: token for token, index in tokenizer.get_vocab().items() if index not in special}
+def _ordinary_tokens(tokens: TokenList, special: set[int]) -> dict[int, str]:
+    return {index: token for index, token in tokens.texts.items() if index not in special}

@@ -5,12 +5,16 @@ from __future__ import annotations
 import filecmp
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.source import Source, read_json
 from hwspec.source.adapter import source_with
+from hwspec.source.gguf.finding import holds_gguf
+from hwspec.source.gguf.model import GgufModel
+from hwspec.text.gguf.building import build_tokenizer
+from hwspec.text.gguf.tokens import read_tokens
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SETTINGS = (
@@ -25,11 +29,22 @@ _SETTINGS = (
 logger = logging.getLogger(__name__)
 
 
+class TokenList(NamedTuple):
+    texts: dict[int, str]  # by id
+    added: set[int]  # those that are special, or were added to the trained vocabulary
+
+
 def find_tokenizer(config: WorkerConfig) -> Any | None:
     """The transformers tokenizer of `config`, or None if it is skipped or the model has none. No remote code runs."""
     if config.skip_tokenizer_init:
         return None
-    name, folder = config.tokenizer or config.model, _source(config).fetch(*_VOCABULARIES, *_SETTINGS)
+    name, source = config.tokenizer or config.model, _source(config)
+    if holds_gguf(source):
+        tokenizer = build_tokenizer(GgufModel.open(source).metadata)
+        if tokenizer is None and config.tokenizer:
+            raise InvalidInputError(f"tokenizer={name!r} is a GGUF file without a tokenizer")
+        return tokenizer
+    folder = source.fetch(*_VOCABULARIES, *_SETTINGS)
     if not any((folder / file).exists() for file in _VOCABULARIES):
         if config.tokenizer:
             raise InvalidInputError(f"tokenizer={name!r} has none of {', '.join(_VOCABULARIES)}")
@@ -47,10 +62,24 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
         raise InvalidInputError(f"cannot load the tokenizer of {name!r}: {cause}") from error
 
 
+def list_tokens(config: WorkerConfig) -> TokenList | None:
+    """The tokens of `find_tokenizer`. Those of a GGUF file can be listed even if its way to split text is unknown."""
+    if holds_gguf(source := _source(config)):
+        tokens = read_tokens(GgufModel.open(source).metadata)
+        return None if tokens is None else TokenList(dict(enumerate(tokens.texts)), set(tokens.added))
+    if (tokenizer := find_tokenizer(config)) is None:
+        return None
+    texts = {index: token for token, index in tokenizer.get_vocab().items()}
+    return TokenList(texts, set(tokenizer.added_tokens_decoder))
+
+
 def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
     """Whether both have the same tokenizer.json, which is far quicker than loading and comparing their vocabularies."""
     try:
-        files = [_source(config).fetch("tokenizer.json") / "tokenizer.json" for config in (one, other)]
+        sources = [_source(config) for config in (one, other)]
+        if any(map(holds_gguf, sources)):
+            return False
+        files = [source.fetch("tokenizer.json") / "tokenizer.json" for source in sources]
     except InvalidInputError:  # a tokenizer can do without this file, and loading it will report any other cause
         return False
     return all(file.is_file() for file in files) and filecmp.cmp(files[0], files[1], shallow=False)
@@ -94,4 +123,4 @@ def _load_by_class(folder: Path) -> Any:
 def _source(config: WorkerConfig) -> Source:
     name = config.tokenizer or config.model
     source = Source(name, config.revision if name == config.model else None, config.download_dir)
-    return source_with(source, *_VOCABULARIES)
+    return source if holds_gguf(source) else source_with(source, *_VOCABULARIES)

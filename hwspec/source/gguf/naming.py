@@ -2,6 +2,66 @@
 
 from __future__ import annotations
 
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+MAGIC = b"GGUF"
+_TAGGED = re.compile(r"(.+):(\w[\w./+-]*)")
+_FILE_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)")
+
+
+class GgufName(NamedTuple):
+    """A folder or a Hub repository, with a file in it or a tag that picks one. With neither, the default is meant."""
+
+    place: str
+    file: str | None = None
+    tag: str | None = None
+
 
 def is_gguf(name: str) -> bool:
-    return name.lower().endswith(".gguf")
+    return parse_name(name) is not None
+
+
+def parse_name(name: str) -> GgufName | None:
+    """None unless the name means GGUF files. This does not ask the Hub, and what exists on disk comes first."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return GgufName(name) if _has_only_gguf(path) else None
+    if os.path.isfile(path):
+        return GgufName(str(path.parent), path.name) if has_ending(name) or _has_magic(path) else None
+    if tagged := _TAGGED.fullmatch(name):
+        return GgufName(tagged[1], file=tagged[2]) if has_ending(name) else GgufName(tagged[1], tag=tagged[2])
+    if not has_ending(name):
+        return None
+    on_hub = _FILE_ON_HUB.fullmatch(name)
+    if on_hub and not os.path.isdir(path.parts[0]):
+        return GgufName(on_hub[1], on_hub[2])
+    return GgufName(os.path.abspath(path.parent), path.name)
+
+
+def has_ending(file: str) -> bool:
+    return file.lower().endswith(".gguf")
+
+
+def has_other_weights(files: list[str]) -> bool:
+    """Whether a folder or repository with these files has a model or an adapter for transformers."""
+    return any(re.fullmatch(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin", file) for file in files)
+
+
+def _has_only_gguf(folder: Path) -> bool:
+    try:
+        files = os.listdir(folder)
+    except OSError:
+        return False
+    return any(map(has_ending, files)) and not has_other_weights(files)
+
+
+def _has_magic(path: Path) -> bool:
+    """Some tools keep their GGUF files under a hash, with no ending."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False

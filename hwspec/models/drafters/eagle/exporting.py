@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hwspec.models.drafters.eagle.spec import default_state_layers
+from hwspec.models.families.registry import all_families
 from hwspec.models.families.ropes import plain_frequencies, rope_parameters
 from hwspec.models.spec import ModelSpec
 
@@ -13,7 +14,9 @@ from hwspec.models.spec import ModelSpec
 def head_rope(target: ModelSpec, target_config: Any) -> dict[str, Any]:
     """An EAGLE head's `rope_parameters`: its target's if a single Llama layer can express them, else unscaled RoPE."""
     stated = list(rope_parameters(target_config).values())
-    if len(stated) == 1 and not (target.ropes or target.layout.interleaved_rope):
+    # The family's layout counts and not the file's, since GGUF interleaves the pairs of Llama too.
+    family = all_families().get(target.model_type)
+    if len(stated) == 1 and not (target.ropes or (family and family.layout.interleaved_rope)):
         return stated[0]
     return {"rope_type": "default", "rope_theta": max(rope["rope_theta"] for rope in stated)}
 
