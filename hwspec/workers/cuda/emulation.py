@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hwspec.config import device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.ops.base import Heads, Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.experts import Experts
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.workers.cuda.runtime import Pass, Runtime, interpreter_requested, missing_triton
@@ -109,7 +110,7 @@ class InterpreterRuntime(EmulatedRuntime):
             raise InvalidInputError(f"triton was imported with its interpreter off; {_INTERPRETER_FIX}")
 
         class InterpretedOps(_Resident, TritonOps):
-            pass
+            model_features = TritonOps.model_features
 
         return InterpretedOps(self.device, dtype, multiprocessors=2)
 
@@ -122,11 +123,27 @@ class _Resident(Ops):
         _weights[id(weight)] = weight
         return weight
 
+    def stack_experts(self, matrices: Sequence[Any]) -> Any:
+        stacked = super().stack_experts(matrices)
+        # `TritonOps` copies them, and the originals are then freed.
+        _weights.update({id(part): part for part in stacked if isinstance(part, Tensor)})
+        return stacked
+
 
 class _EmulatedOps(_Resident):
     """Torch's ops with the kernels' rules: lengths come from tensors, and padding is neither cached nor attended."""
 
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """Each expert computes only the tokens that chose it, into a row for each choice."""
+        weights, chosen = experts.route(router_logits)
+        results = x.new_empty(*chosen.shape, x.shape[1])
+        for index in chosen.unique().tolist():
+            tokens, ranks = (chosen == index).nonzero(as_tuple=True)
+            activated = experts.activate(self.linear(x[tokens], experts.gate_up[index]))
+            results[tokens, ranks] = self.linear(activated, experts.down[index])
+        return (results * weights[:, :, None]).sum(dim=1).to(x.dtype)
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         q, k, v = self.split_and_rotate(qkv, rotary[window.positions], heads)

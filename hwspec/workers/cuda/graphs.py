@@ -54,7 +54,7 @@ class GraphedForward:
     ways:
 
     - Padding tokens come last, belong to no sequence and have a cache row of -1, so they write nothing. Their states
-      are stale, which no other token sees.
+      are stale or NaN, which no other token sees.
     - Padding sequences come first and are empty, so their `query_starts` are all zero.
     - Its host fields hold for every replay: `query_lens` is empty and `max_context_len` is the model's limit.
     - If the worker has `tree_columns`, it always has a tree mask of that width, so that trees need no further graphs.

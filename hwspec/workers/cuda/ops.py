@@ -1,16 +1,19 @@
-"""Launching the Triton kernels. Matrix products stay with torch, and so with cuBLAS."""
+"""Launching the Triton kernels. Matrix products, but for the experts', stay with torch and so with cuBLAS."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hwspec.ops.base import Heads, Norm, Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.experts import Clamp, Experts
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.window import Window
 from hwspec.workers.cuda.kernels import attention, rowwise, sampling
+from hwspec.workers.cuda.kernels import experts as expert_kernels
 
 ACTIVATION_LANES = 1024
 SAMPLING_LANES = 1024
@@ -18,12 +21,24 @@ MAX_SPLITS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4  # attention splits contexts until it has about this many
 NARROW_ROWS, WIDE_ROWS = 16, 64  # of an attention tile, for decoding and for prefill
 KEY_TILE_BYTES = 16384  # keeps a program's keys and values within any GPU's shared memory
+GROUPING_LANES = 1024
+# (choices, outputs, bytes of each input row) that an expert's program multiplies at once. Decoding has few choices for
+# each expert, and needs narrow parts of the matrices to give every multiprocessor one.
+NARROW_EXPERT_TILE, WIDE_EXPERT_TILE = (16, 32, 256), (64, 64, 128)
+
+
+class _Groups(NamedTuple):
+    """A pass's choices of experts, on the device. `kernels/experts.py` explains them."""
+
+    order: Tensor  # [choices] int32
+    spans: Tensor  # [experts, 2] int32
+    weights: Tensor  # [choices] float32
 
 
 class TritonOps(Ops):
     """A plain layer in ten launches: four matmuls and six kernels. Takes `GraphedForward`'s padded windows too."""
 
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, multiprocessors: int) -> None:
         super().__init__(device, dtype)
@@ -34,6 +49,18 @@ class TritonOps(Ops):
         # Triton launches on the thread's current device, wherever the tensors are. An index of -1 changes nothing.
         with torch.cuda.device(self._gpu):
             kernel[grid](*arguments, **constants)
+
+    def stack_experts(self, matrices: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+        """[experts, outputs, inputs], and the biases [experts, outputs]."""
+        weights, biases = zip(*matrices, strict=True)
+        return torch.stack(weights), None if biases[0] is None else torch.stack(biases)
+
+    def embed(self, table: Any, window: Window) -> Tensor:
+        x = super().embed(table, window)
+        if window.query_lens:
+            return x
+        # Padding tokens are NaN from here on, so that they make the pass read no expert of their own.
+        return x.masked_fill_(window.cache_rows[:, None] < 0, torch.nan)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self._add_norm(x.contiguous(), None, norm)
@@ -62,6 +89,73 @@ class TritonOps(Ops):
         grid = tokens, -(-width // ACTIVATION_LANES)
         self.launch(rowwise.activation, grid, out, gate_up.contiguous(), WIDTH=width, LANES=ACTIVATION_LANES, GELU=gelu)
         return out
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        (tokens, width), groups = x.shape, self._choose_experts(router_logits.contiguous(), experts)
+        activated = self._project(x.contiguous(), experts.gate_up, groups, gated=True, clamp=experts.clamp)
+        results, out = self._project(activated, experts.down, groups), x.new_empty(tokens, width)
+        grid, arguments = (tokens, -(-width // ACTIVATION_LANES)), (out, results, groups.weights)
+        sizes = {"WIDTH": width, "LANES": ACTIVATION_LANES, "PER_TOKEN": experts.per_token}
+        self.launch(expert_kernels.combine, grid, *arguments, **sizes)
+        return out
+
+    def _choose_experts(self, router_logits: Tensor, experts: Experts) -> _Groups:
+        tokens, count = router_logits.shape
+        choices = tokens * experts.per_token
+        chosen, order = (router_logits.new_empty(choices, dtype=torch.int32) for _ in range(2))
+        spans, weights = chosen.new_empty(count, 2), chosen.new_empty(choices, dtype=torch.float32)
+        self.launch(
+            expert_kernels.route,
+            (tokens,),
+            chosen,
+            weights,
+            router_logits,
+            COUNT=count,
+            LANES=_lanes(count),
+            PER_TOKEN=experts.per_token,
+            RENORMALIZE=experts.renormalize,
+            num_warps=1,
+        )
+        self.launch(expert_kernels.group, (count,), order, spans, chosen, choices, LANES=GROUPING_LANES)
+        return _Groups(order, spans, weights)
+
+    def _project(
+        self, x: Tensor, stacked: Any, groups: _Groups, gated: bool = False, clamp: Clamp | None = None
+    ) -> Tensor:
+        """A row for each choice, given an `x` with a row for each choice or for each token."""
+        matrices, biases = stacked
+        (count, matrix_rows, inputs), choices = matrices.shape, groups.order.shape[0]
+        outputs = matrix_rows // 2 if gated else matrix_rows
+        wide = choices > count * NARROW_EXPERT_TILE[0] and x.itemsize == 2  # as in `attention`
+        rows, columns, row_bytes = WIDE_EXPERT_TILE if wide else NARROW_EXPERT_TILE
+        out = x.new_empty(choices, outputs)
+        self.launch(
+            expert_kernels.project,
+            (-(-outputs // columns), count),
+            out,
+            x,
+            matrices,
+            biases,
+            groups.order,
+            groups.spans,
+            INPUTS=inputs,
+            OUTPUTS=outputs,
+            CHOICES_PER_ROW=choices // x.shape[0],
+            GATED=gated,
+            ALPHA=clamp and clamp.alpha,
+            LIMIT=clamp and clamp.limit,
+            ROWS=rows,
+            COLUMNS=columns,
+            DEPTH=row_bytes // x.itemsize,
+            num_stages=3,
+        )
+        return out
+
+    def add_gated(self, x: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
+        x, (tokens, width) = x.contiguous(), x.shape
+        grid, arguments = (tokens, -(-width // ACTIVATION_LANES)), (x, shared.contiguous(), gate.contiguous())
+        self.launch(expert_kernels.add_gated, grid, *arguments, WIDTH=width, LANES=ACTIVATION_LANES)
+        return x
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         q = qkv.new_empty(qkv.shape[0], heads.num_heads * heads.head_dim)
@@ -114,6 +208,7 @@ class TritonOps(Ops):
             window.context_lens,
             tables,
             None if tree_mask is None else tree_mask.contiguous().view(torch.uint8),
+            heads.sinks,
             sequences,
             tables.shape[1],
             0 if tree_mask is None else tree_mask.shape[1],

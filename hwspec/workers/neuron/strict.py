@@ -13,9 +13,9 @@ from hwspec.workers.static.tracing import UnsupportedGraphError
 # The ATen forms of calls that docs/torch_api_compatibility.md of aws-neuron/torch-neuronx lists as native. It lists
 # many more: add one when a model needs it. Never add one whose result's shape depends on tensor values.
 OPERATORS = frozenset(
-    """_softmax _to_copy _unsafe_view add addmm alias any bitwise_not bmm cat clamp clone constant_pad_nd embedding
-    expand index_put_ index_select masked_fill mean mm mul ne permute rsqrt select silu slice split split_with_sizes
-    stack sub t tanh transpose unbind unsqueeze view where""".split()  # noqa: SIM905
+    """_softmax _to_copy _unsafe_view add addmm alias amax any arange bitwise_not bmm cat clamp clone constant_pad_nd
+    embedding expand ge gt index_put_ index_select lt masked_fill mean mm mul ne permute rsqrt select sigmoid silu slice
+    split split_with_sizes stack sub sum t tanh transpose unbind unsqueeze view where""".split()  # noqa: SIM905
 )
 COLLECTIVES = frozenset({"all_gather_into_tensor", "all_reduce", "wait_tensor"})
 # According to that list, many operators fall back to the CPU for int64 and float64.

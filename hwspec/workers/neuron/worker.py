@@ -13,7 +13,7 @@ from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.ops.base import Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.workers.claims import ANY
@@ -21,7 +21,9 @@ from hwspec.workers.info import Capabilities, logit_rows
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.neuron.runtime import NativeRuntime, choose_runtime
 from hwspec.workers.passes import PassKind
+from hwspec.workers.sizing import Sizing
 from hwspec.workers.static import buckets
+from hwspec.workers.static.experts import expert_bytes
 from hwspec.workers.static.model import CompiledModel, attends, buckets_by_kind, token_counts
 from hwspec.workers.static.ops import StaticOps
 from hwspec.workers.static.program import Compiler
@@ -46,7 +48,7 @@ class NeuronWorker(ModelWorker):
     """
 
     capabilities = Capabilities(trees=True, hidden_states=True, prompt_embeds=True)
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
     model_families = (ANY,)
     device_option_names = ("runtime", *buckets.OPTIONS)
     ray_resource = NativeRuntime.ray_resource
@@ -157,15 +159,17 @@ class NeuronWorker(ModelWorker):
     def step_bytes(self) -> int:
         """The largest pass, the logits, blank embeddings and the scratch block. Slots and sampling are on the host."""
         spec, by_kind, block_bytes = self.shard.spec, self._buckets(), self.get_cache_block_size_bytes()
-        per_token = 4 * (4 * spec.intermediate_size + (8 + 2 * len(self.state_layers)) * spec.hidden_size)
-        is_capped = spec.attention_softcap is not None
-        per_entry, per_pair = 16 * spec.num_kv_heads * spec.head_dim, (12 + 8 * is_capped) * spec.num_heads
+        feed_forward = Sizing(self.shard, self.dtype).feed_forward_values()
+        per_token = 4 * (feed_forward + (8 + 2 * len(self.state_layers)) * spec.hidden_size)
+        has_more_scores = spec.attention_softcap is not None or spec.attention_sinks
+        per_entry, per_pair = 16 * spec.num_kv_heads * spec.head_dim, (12 + 8 * has_more_scores) * spec.num_heads
         largest = max(
             batch
             * (
                 width * (per_token + 8 * kind.state_width)
                 + attends(spec, kind) * context * (per_entry + width * per_pair)
             )
+            + expert_bytes(spec, batch * width, self.dtype)
             for kind, sizes in by_kind.items()
             for batch, width, context in sizes.shapes()
         )

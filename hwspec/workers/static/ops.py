@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from typing import cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from hwspec.ops.base import Heads, Norm, Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.experts import Experts
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
+from hwspec.workers.static.experts import Stacked, mix_experts
 from hwspec.workers.static.padding import PaddedWindow
 
 _functional = torch.ops._c10d_functional  # collectives that return their result, and so can be part of a graph
@@ -20,7 +23,7 @@ _functional = torch.ops._c10d_functional  # collectives that return their result
 class StaticOps(Ops):
     """Ops over a `PaddedWindow`, which the decoder passes on unread, and a cache with one block per sequence."""
 
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
 
     def __init__(self, device: torch.device, dtype: torch.dtype, process_group: str | None = None) -> None:
         super().__init__(device, dtype)
@@ -37,6 +40,12 @@ class StaticOps(Ops):
         # A cast on the device would be compiled for each weight's shape.
         return weight.to(self.dtype).contiguous().to(self.device, copy=True)
 
+    def stack_experts(self, matrices: Sequence[Any]) -> Stacked:
+        # On the host, for the same reason.
+        weights = self.vector(torch.stack([weight.cpu().T for weight, _ in matrices]))
+        biases = [bias.cpu() for _, bias in matrices if bias is not None]
+        return Stacked(weights, self.vector(torch.stack(biases)) if biases else None)
+
     def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
         """Block `num_blocks` is extra: the scratch block, which padding reads and writes."""
         return super().new_cache(num_blocks + 1, block_size, heads)
@@ -51,6 +60,9 @@ class StaticOps(Ops):
         x = gate.float()
         inner = (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)
         return (x * 0.5 * (inner.tanh() + 1)).to(up.dtype) * up
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        return mix_experts(x, router_logits, experts)
 
     def rotate_and_cache(self, qkv: Tensor, rotary: Tensor, heads: Heads, cache: Tensor, window: Window) -> Tensor:
         padded = cast(PaddedWindow, window)
@@ -74,6 +86,11 @@ class StaticOps(Ops):
         if heads.softcap is not None:
             scores = self.softcap(scores, heads.softcap)
         # Not -inf: a padding token sees no entry, and the softmax of a row of -inf is NaN.
-        weights = scores.masked_fill(~visible[:, None, None], torch.finfo(torch.float32).min).softmax(dim=-1)
+        scores = scores.masked_fill(~visible[:, None, None], torch.finfo(torch.float32).min)
+        if heads.sinks is None:
+            weights = scores.softmax(dim=-1)
+        else:
+            sinks = heads.sinks.float().view(*grouped[1:3], 1, 1).expand(*grouped[:4], 1)
+            weights = torch.cat((scores, sinks), dim=-1).softmax(dim=-1)[..., :context]
         out = (weights.to(v.dtype).flatten(2, 3) @ v).view(grouped)
         return out.permute(0, 3, 1, 2, 4).reshape(q.shape)

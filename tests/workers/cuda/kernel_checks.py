@@ -1,5 +1,6 @@
 """The Triton kernels against torch's ops, on any device. As a program, it runs them under the interpreter."""
 
+import gc
 import json
 import sys
 import traceback
@@ -21,10 +22,12 @@ from hwspec.models.weights.checkpoint import Checkpoint
 from hwspec.models.weights.stored import StoredWeights
 from hwspec.ops import noise
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.experts import Clamp, Experts
 from hwspec.ops.window import Window
 from hwspec.source import Source
+from hwspec.workers.cuda.kernels.experts import group
 from hwspec.workers.cuda.kernels.sampling import gumbel
-from hwspec.workers.cuda.ops import TritonOps
+from hwspec.workers.cuda.ops import GROUPING_LANES, TritonOps
 from tests import families, tiny
 from tests.heads import make_head
 
@@ -117,6 +120,63 @@ def activation(device, dtype):
     rig.compare("gelu_activation", 3 * rig.random(2, 2 * 1100))
 
 
+def layer_of_experts(rig, count, hidden, width, bias=False, **fields):
+    """The same experts for the kernels and for torch."""
+
+    def random_matrices(outputs, inputs):
+        return [
+            (rig.random(outputs, inputs) * inputs**-0.5, rig.random(outputs) if bias else None) for _ in range(count)
+        ]
+
+    def stacked(ops, matrices):
+        return ops.stack_experts([ops.matrix(*matrix) for matrix in matrices])
+
+    gate_up, down = random_matrices(2 * width, hidden), random_matrices(hidden, width)
+    return [
+        Experts(gate_up=stacked(ops, gate_up), down=stacked(ops, down), count=count, **fields)
+        for ops in (rig.ours, rig.torchs)
+    ]
+
+
+def experts(device, tokens, count, hidden, width, dtype=F32, **fields):
+    rig = Rig(device, dtype)
+    ours, torchs = layer_of_experts(rig, count, hidden, width, **fields)
+    # All different, since torch breaks ties in no stated way.
+    x, logits = rig.random(tokens, hidden), (torch.rand(tokens, count).argsort() * 0.25).to(dtype)
+    rig.same(rig.ours.experts(rig.moved(x), rig.moved(logits), ours), rig.torchs.experts(x, logits, torchs))
+
+
+def choices_in_several_parts(device):
+    """More choices than `group` reads at once, which would take the interpreter long to multiply."""
+    rig, count = Rig(device), 3
+    chosen = torch.randint(count + 1, (2500,), dtype=torch.int32)
+    order, spans = rig.moved(torch.full_like(chosen, -1)), rig.moved(torch.zeros(count, 2, dtype=torch.int32))
+    rig.ours.launch(group, (count,), order, spans, rig.moved(chosen), len(chosen), LANES=GROUPING_LANES)
+    assert [order[start:end].tolist() for start, end in spans.tolist()] == [
+        (chosen == expert).nonzero().flatten().tolist() for expert in range(count)
+    ]
+
+
+def padding_chooses_no_expert(device):
+    """Nor do ties or -inf leave a token with fewer experts."""
+    rig = Rig(device)
+    ours, torchs = layer_of_experts(rig, 5, 16, 16, per_token=2, renormalize=True)
+    window, _ = rig.scene(Heads(1, 1, 16), 4, (3,), (3,))
+    padded = replace(window, cache_rows=torch.tensor([0, 1, -1]), query_lens=())
+    x = rig.ours.embed(rig.ours.matrix(rig.random(1, 16)), rig.moved(padded))
+    logits = torch.tensor([[0, 1, 1, 1, 0], [-torch.inf] * 4 + [2], [0] * 5])
+    given = rig.moved(logits) + 0 * x[:, :5]
+    assert rig.ours._choose_experts(given, ours).spans.diff().flatten().tolist() == [1, 1, 1, 0, 1]
+    out, untied = rig.ours.experts(x, given, ours), logits[:2] - torch.tensor([0, 0, 0, 1, 0])
+    rig.same(out[:2], rig.torchs.experts(x[:2].cpu(), untied, torchs))
+    assert out[2].isnan().all()
+
+
+def shared_expert(device, dtype):
+    rig = Rig(device, dtype)
+    rig.compare("add_gated", rig.random(2, 1100), rig.random(2, 1100), rig.random(2, 1))
+
+
 def family(device, name):
     """A whole pass, in which the kernels meet the default ops that some features run on."""
     rig = Rig(device)
@@ -205,6 +265,9 @@ def _attention(*arguments, **options):
     return lambda device: attention(device, *arguments, **options)
 
 
+SINKS = torch.tensor([-1.0, 4.0, 6.0, 2.0])
+UNNORMALIZED = {"per_token": 2, "renormalize": False}
+CLAMPED = {"per_token": 2, "renormalize": True, "bias": True, "clamp": Clamp(1.7, 1.0)}
 CHECKS = {
     **{f"norms in {dtype}": partial(norms, dtype=dtype) for dtype in TOLERANCE},
     **{f"activation in {dtype}": partial(activation, dtype=dtype) for dtype in (F32, BF16)},
@@ -221,7 +284,15 @@ CHECKS = {
     "a scale": _attention(Heads(4, 1, 16, scale=0.6), 4, (3, 1), (70, 4)),
     "a soft cap": _attention(Heads(4, 1, 16, 40, scale=0.6, softcap=2.0), 4, (3, 1), (200, 4), multiprocessors=4),
     "a soft cap in bfloat16": _attention(Heads(4, 1, 32, softcap=50.0), 16, (35,), (80,), dtype=BF16),
-    **{f"a pass of {name}": partial(family, name=name) for name in ("gemma2", "olmo2")},
+    "sinks": _attention(Heads(4, 2, 16, 3, sinks=SINKS), 4, (3, 1), (9, 1)),
+    "sinks in a split context": _attention(Heads(4, 1, 16, sinks=SINKS), 4, (3, 1), (150, 4), multiprocessors=4),
+    "experts that no token chooses": partial(experts, tokens=2, count=7, hidden=70, width=40, **UNNORMALIZED),
+    "experts with several tiles of tokens": partial(experts, tokens=30, count=3, hidden=20, width=70, **CLAMPED),
+    "experts in bfloat16": partial(experts, tokens=30, count=3, hidden=70, width=24, dtype=BF16, **CLAMPED),
+    "choices in several parts": choices_in_several_parts,
+    "padding chooses no expert": padding_chooses_no_expert,
+    **{f"a shared expert in {dtype}": partial(shared_expert, dtype=dtype) for dtype in (F32, BF16)},
+    **{f"a pass of {name}": partial(family, name=name) for name in ("gemma2", "olmo2", "qwen2_moe", "gpt_oss")},
     "a tree": _attention(Heads(4, 1, 16), 4, (7, 2), (68, 4), multiprocessors=4, tree=True),
     "a tree in a short sliding window": _attention(Heads(4, 1, 16, 2), 4, (7, 2), (68, 4), tree=True),
     "a tree in a long sliding window": _attention(Heads(4, 1, 16, 12), 4, (7, 2), (68, 4), tree=True),
@@ -243,6 +314,22 @@ def speculative_run(target, draft):
         return {"tokens": output.outputs[0].token_ids, "drafts": llm.stats().num_drafts, "name": llm.describe().device}
 
 
+def interpreted_experts():
+    """No default op stands in for the kernels, and the stacked matrices count against the emulated device."""
+    from hwspec import WorkerConfig
+    from hwspec.workers.cuda import CUDAWorker
+
+    with TemporaryDirectory() as folder:
+        model = tiny.save(folder, families.make_model("gpt_oss"), tokenizer=None)
+        worker = CUDAWorker(WorkerConfig(model, device_options={"runtime": "interpreter"}))
+        worker.init_device()
+        gc.collect()
+        free = worker.free_memory()
+        worker.load_model()
+    assert worker.decoder.ops is worker.ops
+    assert free - worker.free_memory() == worker.describe().weight_bytes
+
+
 def outcome(check, *arguments):
     try:
         return check(*arguments)
@@ -253,4 +340,5 @@ def outcome(check, *arguments):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     outcomes = {name: outcome(check, "cpu") for name, check in CHECKS.items()}
+    outcomes["worker with experts"] = outcome(interpreted_experts)
     print(json.dumps(outcomes | {"run": outcome(speculative_run, *sys.argv[1:])}))

@@ -12,8 +12,9 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from hwspec.ops.base import Heads, Norm  # noqa: E402
+from hwspec.ops.experts import Clamp, Experts  # noqa: E402
 from hwspec.ops.window import Window  # noqa: E402
-from hwspec.workers.cuda.kernels import attention, rowwise, sampling  # noqa: E402
+from hwspec.workers.cuda.kernels import attention, experts, rowwise, sampling  # noqa: E402
 from hwspec.workers.cuda.ops import TritonOps  # noqa: E402
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for one thread block, among GPUs from sm_80 on
@@ -49,6 +50,15 @@ class CompilingOps(TritonOps):
         for noisy in (None, torch.empty(sequences, dtype=torch.bool)):
             self.sample(torch.empty(sequences, vocab), noisy, ids(sequences), ids(sequences))
 
+    def run_experts(self, tokens, count, hidden, width, bias=False, **fields):
+        def stacked(outputs, inputs):  # of which nothing is read
+            matrices = torch.empty(1, dtype=self.dtype).expand(count, outputs, inputs)
+            return matrices, matrices[:, :, 0] if bias else None
+
+        layer = Experts(gate_up=stacked(2 * width, hidden), down=stacked(hidden, width), count=count, **fields)
+        x = torch.empty(tokens, hidden, dtype=self.dtype)
+        self.add_gated(self.experts(x, x.new_empty(tokens, count), layer), x, x.new_empty(tokens, 1))
+
     def check(self):
         for name, variants in self.built.items():
             for compiled in variants.values():
@@ -57,6 +67,15 @@ class CompilingOps(TritonOps):
 
     def ptx(self, name):
         return "".join(compiled.asm["ptx"] for compiled in self.built[name].values())
+
+
+def kernels_in(*modules):
+    return {
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, triton.JITFunction) and value.__doc__ and value.__doc__.startswith("Grid:")
+    }
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -76,13 +95,7 @@ def test_every_kernel_compiles_for_llama_8b_once_for_all_lengths_and_batches(arc
     ops.run(*llama, tokens=1)
     ops.run(*llama, tokens=100)
     ops.check()
-    kernels = {
-        name
-        for module in (attention, rowwise, sampling)
-        for name, value in vars(module).items()
-        if isinstance(value, triton.JITFunction) and value.__doc__ and value.__doc__.startswith("Grid:")
-    }
-    assert set(ops.built) == kernels
+    assert set(ops.built) == kernels_in(attention, rowwise, sampling)
     assert f".target sm_{architecture}" in ops.ptx("attend")
     assert "mma" in ops.ptx("attend")
     assert "lg2.approx" not in ops.ptx("best_of_parts")  # too coarse near 1, where the winning draws come from
@@ -93,11 +106,12 @@ def test_every_kernel_compiles_for_llama_8b_once_for_all_lengths_and_batches(arc
     assert {name: set(variants) for name, variants in ops.built.items()} == before
 
 
-def test_odd_shapes_trees_and_sliding_windows_compile_in_float32_without_tf32(architecture):
+def test_odd_shapes_trees_sinks_and_sliding_windows_compile_in_float32_without_tf32(architecture):
     ops, norm = CompilingOps(torch.float32), Norm(torch.empty(40), 1e-6)
-    ops.run(Heads(9, 3, 40, 4096, norm, norm), 576, 264, tokens=7, tree=True)
+    ops.run(Heads(9, 3, 40, 4096, norm, norm, sinks=torch.empty(9)), 576, 264, tokens=7, tree=True)
+    ops.run_experts(7, 60, 576, 44, per_token=4, renormalize=False)
     ops.check()
-    assert not re.search(r"mma\.|\.tf32", ops.ptx("attend"))
+    assert not re.search(r"mma\.|\.tf32", ops.ptx("attend") + ops.ptx("project"))
 
 
 def test_soft_caps_gelu_and_wide_attention_heads_compile(architecture):
@@ -106,3 +120,13 @@ def test_soft_caps_gelu_and_wide_attention_heads_compile(architecture):
     ops.gelu_activation(torch.empty(100, 2 * 14336, dtype=torch.bfloat16))
     ops.check()
     assert len(ops.built["activation"]) == 2
+
+
+def test_experts_compile_for_gpt_oss_20b_once_for_decoding_and_once_for_prompts(architecture):
+    ops = CompilingOps(torch.bfloat16)
+    for tokens in (1, 2048, 4, 5, 333):
+        ops.run_experts(tokens, 32, 2880, 2880, bias=True, per_token=4, renormalize=True, clamp=Clamp(1.702, 7.0))
+    ops.check()
+    variants = {name: len(built) for name, built in ops.built.items()}
+    assert variants == dict.fromkeys(kernels_in(experts), 1) | {"project": 4}
+    assert "mma" in ops.ptx("project")

@@ -8,8 +8,9 @@ import torch
 
 from hwspec import LLM, LocalExecutor, SamplingParams, SpecDecodeWorker, WorkerConfig
 from hwspec.testing import conformance_test
+from hwspec.workers import ModelWorker
 from hwspec.workers.cuda import CUDAWorker
-from tests import tiny
+from tests import experts, families, tiny
 from tests.heads import make_good_head
 from tests.workers import head_runs
 
@@ -46,6 +47,12 @@ def test_attention_at_llama_8bs_shape(dtype, widths, contexts):
     kernel_checks.attention("cuda:0", heads, 16, widths, contexts, dtype=dtype, multiprocessors=132)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 5, 700])
+def test_experts_at_qwen3_30b_a3bs_width(dtype, tokens):
+    kernel_checks.experts("cuda:0", tokens, 32, 2048, 768, dtype, per_token=8, renormalize=True)
+
+
 class StrictExecutor(LocalExecutor):
     def submit(self, step):
         torch.cuda.set_sync_debug_mode("error")
@@ -79,6 +86,17 @@ def test_a_head_equals_plain_drafts_as_the_default_ops_do_and_never_waits(tmp_pa
     settings = {"enforce_eager": enforce_eager, "gpu_memory_utilization": 0.2}
     pair = head_runs.pair(CUDAWorker, target, head.folder, options, **settings)
     head_runs.assert_as_on_the_host(StrictExecutor(pair), pair, options)
+
+
+@pytest.mark.parametrize("name", experts.MODELS)
+def test_experts_in_graphs_give_the_default_ops_tokens_and_never_wait(tmp_path, name):
+    params = SamplingParams(seed=1, max_tokens=40, ignore_eos=True)
+    config = WorkerConfig(tiny.save(tmp_path, families.make_model(name)), max_model_len=160)
+    with LLM.from_executor(LocalExecutor(ModelWorker(config)), num_gpu_blocks_override=64) as llm:
+        plain = tokens(llm, params)
+    pair = SpecDecodeWorker.create(CUDAWorker(config), CUDAWorker(config), num_speculative_tokens=4)
+    with LLM.from_executor(StrictExecutor(pair), num_gpu_blocks_override=64) as llm:
+        assert tokens(llm, params) == plain
 
 
 def test_a_full_batch_stays_within_its_share_and_shutdown_gives_it_back(tmp_path):

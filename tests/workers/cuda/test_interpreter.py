@@ -25,7 +25,7 @@ def outcomes(target, draft, pytestconfig):
     return json.loads(child.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("check", kernel_checks.CHECKS)
+@pytest.mark.parametrize("check", [*kernel_checks.CHECKS, "worker with experts"])
 def test_kernels_equal_torchs_ops(outcomes, check):
     assert outcomes[check] is None, outcomes[check]
 

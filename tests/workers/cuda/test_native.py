@@ -81,7 +81,7 @@ def test_nor_does_it_with_a_head_and_prompt_embeddings(monkeypatch, tmp_path, ta
     assert any(work.max_draft for step in executor.steps for work in step.work)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "olmo3"])
+@pytest.mark.parametrize("name", ["gemma2", "olmo3", "qwen2_moe", "gpt_oss"])
 def test_nor_does_it_with_the_ops_of_model_features(monkeypatch, tmp_path, name):
     cuda, model = use_meta_runtime(monkeypatch), tiny.save(tmp_path, families.make_model(name), None)
     executor = WatchedExecutor(CUDAWorker(WorkerConfig(model, skip_tokenizer_init=True, **LIMITS)), cuda)
@@ -111,9 +111,11 @@ def test_the_watch_notices_a_blocking_copy(call):
     assert __file__ in bus.blocking[0]
 
 
-def test_start_up_launches_every_kernel_that_requests_do_even_without_graphs(monkeypatch, target):
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_start_up_launches_every_kernel_that_requests_do_even_without_graphs(monkeypatch, tmp_path, name):
     cuda = use_meta_runtime(monkeypatch)
-    worker = CUDAWorker(WorkerConfig(target, dtype="float16", enforce_eager=True))
+    model = tiny.save(tmp_path, families.make_model(name) if name in families.MODELS else tiny.make_model(name))
+    worker = CUDAWorker(WorkerConfig(model, dtype="float16", enforce_eager=True))
     with LLM.from_executor(WatchedExecutor(worker, cuda), num_gpu_blocks_override=16) as llm:
         at_start = set(worker.runtime.variants)
         worker.runtime.variants.clear()

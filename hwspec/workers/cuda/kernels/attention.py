@@ -9,16 +9,9 @@ read on the device, so one captured launch serves any window of its bucket.
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from hwspec.workers.cuda.kernels.arithmetic import dot
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # the interpreter would multiply the bits of bfloat16 as integers
-        a = a.to(tl.float32)
-        b = b.to(tl.float32)
-    return tl.dot(a, b, input_precision="ieee")  # float32 would otherwise be cut to tf32
 
 
 @triton.jit
@@ -80,6 +73,7 @@ def attend(
     context_lens: tl.tensor,
     block_tables: tl.tensor,
     tree_mask: tl.tensor,
+    sinks: tl.tensor,
     num_sequences: tl.tensor,
     table_width: tl.tensor,
     tree_width: tl.tensor,
@@ -138,6 +132,10 @@ def attend(
     table = block_tables + sequence.to(tl.int64) * table_width
     peak = tl.full([ROWS], float("-inf"), tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # A sink is an entry whose value is zero. Only the first split counts it.
+        sink = tl.load(sinks + kv_head * GROUP + row % GROUP).to(tl.float32) * _LOG2_E
+        peak = tl.where(split == 0, sink, peak)
+        total = tl.where(split == 0, 1.0, total)
     weighted = tl.zeros([ROWS, DIM_LANES], tl.float32)
     for step in range(low, high, ENTRIES):
         entry = step + tl.arange(0, ENTRIES)
@@ -152,7 +150,7 @@ def attend(
             node = (entry - context + tree_width)[None, :]
             in_tree = live[:, None] & written[None, :] & (node >= 0)
             visible &= tl.load(tree_mask + token[:, None] * tree_width + node, in_tree, other=1) != 0
-        scores = _dot(queries, tl.trans(keys))
+        scores = dot(queries, tl.trans(keys))
         if SOFTCAP is None:
             scores *= SCALE * _LOG2_E
         else:
@@ -164,7 +162,7 @@ def attend(
         weights = tl.exp2(scores - base[:, None])
         decay = tl.exp2(peak - base)
         total = total * decay + tl.sum(weights, 1)
-        weighted = weighted * decay[:, None] + _dot(weights.to(values.dtype), values)
+        weighted = weighted * decay[:, None] + dot(weights.to(values.dtype), values)
         peak = new_peak
 
     seen = total != 0

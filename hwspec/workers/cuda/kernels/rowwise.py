@@ -3,11 +3,7 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _rounded(x: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """`x` in float32, with the precision of what the pointer `like` points at."""
-    return x.to(like.dtype.element_ty).to(tl.float32)
+from hwspec.workers.cuda.kernels.arithmetic import rounded
 
 
 @triton.jit
@@ -27,10 +23,10 @@ def add_norm(
     scale = tl.load(weight + column, inside, other=0.0).to(tl.float32)
     total = tl.load(x + at, inside, other=0.0).to(tl.float32)
     if residual is not None:
-        total = _rounded(total + tl.load(residual + at, inside, other=0.0).to(tl.float32), x)
+        total = rounded(total + tl.load(residual + at, inside, other=0.0).to(tl.float32), x)
         tl.store(residual + at, total, inside)
     normed = total * tl.rsqrt(tl.sum(total * total, 0) / WIDTH + eps)
-    tl.store(out + at, _rounded(normed, x) * scale, inside)
+    tl.store(out + at, rounded(normed, x) * scale, inside)
 
 
 @triton.jit
@@ -46,7 +42,7 @@ def activation(
     inner = gate
     if GELU:
         inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)  # the first factor is 2 * sqrt(2 / pi)
-    tl.store(out + token * WIDTH + column, _rounded(gate / (1 + tl.exp(-inner)), out) * up, inside)
+    tl.store(out + token * WIDTH + column, rounded(gate / (1 + tl.exp(-inner)), out) * up, inside)
 
 
 @triton.jit
@@ -75,8 +71,8 @@ def _rotate(
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
         low_scale = tl.load(weight + column, in_half, other=0.0).to(tl.float32)
         high_scale = tl.load(weight + HALF + column, in_half, other=0.0).to(tl.float32)
-        low = _rounded(_rounded(low * inverse, out) * low_scale, out)
-        high = _rounded(_rounded(high * inverse, out) * high_scale, out)
+        low = rounded(rounded(low * inverse, out) * low_scale, out)
+        high = rounded(rounded(high * inverse, out) * high_scale, out)
     tl.store(out + at, low * cos - high * sin, inside)
     tl.store(out + at + HALF, high * cos + low * sin, inside)
 
