@@ -89,6 +89,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.detach.default:  # torch adds one to each new tensor, such as that of `arange`
+            func = torch.ops.aten.alias.default
         if func is not torch.ops.prim.device.default:  # how a fake tensor is asked for its device
             self._bind(result, self._graph.call_function(func, *map_aggregate((args, kwargs or {}), self._argument)))
         return result
