@@ -24,7 +24,16 @@ from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.registry import choose_backend, load_backend
 
 _OWN_OPTIONS = ("device", "speculative_config")
-_DRAFT_OPTIONS = ("model", "revision", "load_format", "quantization", "max_model_len", "device", "device_options")
+_DRAFT_OPTIONS = (
+    "model",
+    "revision",
+    "load_format",
+    "quantization",
+    "max_model_len",
+    "model_impl",
+    "device",
+    "device_options",
+)
 
 logger = logging.getLogger(__name__)
 

@@ -17,15 +17,19 @@ from typing import Any, Protocol, cast
 
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.families.registry import BASIC_FAMILIES
 from hwspec.models.spec import ModelSpec
 from hwspec.ops.base import Ops
 from hwspec.ops.features import FEATURES, PRIVATE_FORMS, Feature
 
 ANY = "*"  # in `model_families`
+FALLBACK = "transformers"  # in `model_families`: a model that runs through transformers' code. ANY does not cover it.
 
 # A worker that overrides every method of one of these groups has a model of its own, and not the shared decoder.
 _OWN_MODEL = (("load_model", "forward"), ("open_weights",))
+# A worker that overrides any of these may count on the shared decoder: on its layers, or on a pass made only of ops.
+_OWN_PASS = (("load_model",), ("open_weights",), ("forward",), ("logits",), ("decoder",))
 
 Groups = Sequence[Sequence[str]]
 
@@ -56,11 +60,18 @@ class _WithDefaults:
 def check_worker(worker: _Worker) -> None:
     """Raise unless the worker's own methods claim its model's features and family. This needs no device."""
     backend, spec, model = type(worker).__name__, worker.spec, worker.config.model
+    if isinstance(spec, FallbackSpec) and not _claims(worker, "model_families", FALLBACK, _OWN_PASS):
+        raise InvalidInputError(
+            f"{backend} cannot run {model!r} through transformers' code: it overrides how a model is loaded or run, "
+            f"and its model_families do not list {FALLBACK!r}"
+        )
     if missing := [name for name in spec.features if not _claims(worker, "model_features", name, _pass_methods(name))]:
         raise InvalidInputError(
             f"{backend} cannot run {model!r}, which needs {_named(missing)}: it overrides the model's pass (forward, "
             "logits or decoder), and its model_features do not say that it implements this"
         )
+    if isinstance(spec, FallbackSpec):
+        return
     is_basic = spec.model_type in ("", *BASIC_FAMILIES)
     if not (is_basic or any(_claims(worker, "model_families", name, _OWN_MODEL) for name in (ANY, spec.model_type))):
         raise InvalidInputError(
@@ -73,6 +84,17 @@ def check_worker(worker: _Worker) -> None:
                 f"{backend} cannot run {model!r}: it loads a model of its own, and its model_families do not list the "
                 f"format {name!r}"
             )
+
+
+def check_fallback_ops(worker: _Worker, ops: Ops) -> None:
+    """transformers' code reads what the ops return, and makes what they take. Only the KV cache may be private."""
+    forms = [form for form, groups in PRIVATE_FORMS.items() if _overrides_a_group(ops, groups, Ops)]
+    private = [form for form in forms if form != "KV cache"]
+    if private and not _claims(worker, "model_families", FALLBACK, (("make_ops",),)):
+        raise InvalidInputError(
+            f"{type(worker).__name__} cannot run {worker.config.model!r} through transformers' code: its ops may keep "
+            f"{private[0]} in a form of their own, and its model_families do not list {FALLBACK!r}"
+        )
 
 
 def runs_shared_decoder(worker: _Worker) -> bool:

@@ -5,25 +5,32 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tqdm.auto import tqdm
 
 from hwspec.config import GIB, WorkerConfig
+from hwspec.errors import InvalidInputError
 from hwspec.models.decoder import Decoder
 from hwspec.models.drafters.eagle.checkpoint import HeadCheckpoint
 from hwspec.models.drafters.eagle.network import Head
 from hwspec.models.drafters.eagle.spec import HeadSpec
+from hwspec.models.fallback.building import build_fallback, refusing
+from hwspec.models.fallback.spec import FallbackSpec
+from hwspec.models.fallback.weights import dummy_model, load_model
 from hwspec.models.loader import ReadTensor
 from hwspec.models.opening import has_local_weights, open_checkpoint
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.checkpoint import DummyCheckpoint, Weights
 from hwspec.models.weights.shard import Shard
 from hwspec.models.weights.stored import StoredWeights
+from hwspec.models.weights.tensors import Tensors
 from hwspec.ops.base import Ops
 from hwspec.ops.group import Group
 from hwspec.ops.packed import Weight
 from hwspec.source import Source
 from hwspec.workers.claims import unclaimed_features, with_default_ops
+from hwspec.workers.fallback_sizing import FallbackSizing
 from hwspec.workers.settings import LONGEST_DEFAULT_MODEL_LEN
 from hwspec.workers.sizing import Sizing
 
@@ -42,6 +49,11 @@ class ModelLoader:
 
     def open(self, spec: ModelSpec) -> tuple[ModelSpec, Weights]:
         """Download and check the weights. The spec comes back corrected where the files show the config to be wrong."""
+        if isinstance(spec, FallbackSpec):
+            raise InvalidInputError(
+                f"{self.config.model!r} runs through transformers' code, so its tensors cannot be read by their roles, "
+                "as train-head needs"
+            )
         if self.config.load_format == "dummy":
             return spec, DummyCheckpoint(spec)
         if isinstance(spec, HeadSpec):
@@ -58,9 +70,9 @@ class ModelLoader:
     def check_headers(self, spec: ModelSpec) -> None:
         """Refuse a folder's wrong tensors before any rank starts. A Hub model's are not downloaded for this.
 
-        An EAGLE head's were checked when its spec was read.
+        An EAGLE head's were checked when its spec was read, and the fallback's are checked as transformers loads them.
         """
-        if self.config.load_format == "dummy" or isinstance(spec, HeadSpec):
+        if self.config.load_format == "dummy" or isinstance(spec, HeadSpec | FallbackSpec):
             return
         if has_local_weights(self.source):
             StoredWeights(open_checkpoint(self.source), spec).check()
@@ -84,6 +96,38 @@ class ModelLoader:
             model = Head if isinstance(spec, HeadSpec) else Decoder
             return model(
                 spec, with_default_ops(ops, unclaimed), read_and_count, max_model_len, self.group, state_layers
+            )
+
+    def load_fallback(self, spec: FallbackSpec, ops: Ops, max_model_len: int, block_size: int) -> Decoder:
+        """transformers' model on these ops, once it has given its own logits on them."""
+        unclaimed = unclaimed_features(ops, spec, self.backend, self.config.model)
+        checkpoint = None if self.config.load_format == "dummy" else open_checkpoint(self.source)
+        model = load_model(spec, checkpoint, ops.dtype) if checkpoint else dummy_model(spec, ops.dtype)
+        with refusing(f"{self.config.model!r} cannot run through transformers' code on {self.backend}"):
+            fallback = build_fallback(spec, with_default_ops(ops, unclaimed), model, max_model_len, block_size)
+        self._give_notices(spec, unclaimed, max_model_len)
+        self._give_fallback_notices(spec, ops, checkpoint)
+        return cast(Decoder, fallback)
+
+    def _give_fallback_notices(self, spec: FallbackSpec, ops: Ops, checkpoint: Tensors | None) -> None:
+        name = self.config.model
+        if self.config.model_impl == "auto":
+            logger.warning(
+                "%r runs through transformers' code, since hwspec has no family for model_type %r. That is slower, "
+                "and not batch invariant. model_impl='transformers' turns this notice off.",
+                name,
+                spec.model_type,
+            )
+        if spec.is_context_cut and self.config.max_model_len is None:
+            logger.warning("%r gets only %d positions, since its RoPE changes past them.", name, spec.max_positions)
+        if checkpoint and checkpoint.notice:
+            logger.warning(checkpoint.notice)
+        if checkpoint and any(entry.quantized for entry in checkpoint.entries.values()):
+            logger.warning(
+                "The quantized matrices of %r are expanded to %s for transformers' code. The weights take %.2f GiB.",
+                name,
+                self.config.quantization or str(ops.dtype).removeprefix("torch."),
+                FallbackSizing(Shard(spec), ops.dtype).weights(ops)[0] / GIB,
             )
 
     def _give_notices(self, spec: ModelSpec, unclaimed: list[str], max_model_len: int) -> None:

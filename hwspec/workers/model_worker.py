@@ -13,6 +13,7 @@ from torch import Tensor
 from hwspec.config import GIB, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.models.decoder import Decoder
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.opening import read_model
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.shard import RankWeights, Shard
@@ -23,7 +24,16 @@ from hwspec.ops.window import Window
 from hwspec.options import refusal, refuse_unknown
 from hwspec.source import Source
 from hwspec.workers.base import BaseWorker
-from hwspec.workers.claims import ANY, check_loaded_ops, check_worker, runs_shared_decoder, unclaimed_features
+from hwspec.workers.claims import (
+    ANY,
+    FALLBACK,
+    check_fallback_ops,
+    check_loaded_ops,
+    check_worker,
+    runs_shared_decoder,
+    unclaimed_features,
+)
+from hwspec.workers.fallback_sizing import FallbackSizing
 from hwspec.workers.host import free_host_memory
 from hwspec.workers.info import Capabilities, WorkerInfo
 from hwspec.workers.loading import ModelLoader
@@ -50,8 +60,9 @@ class ModelWorker(BaseWorker):
     capabilities = Capabilities()
     # A subclass that overrides `forward` or `logits` must list the features that those implement. One that overrides
     # `load_model` as well must list its families by `model_type`, or "*" if it still runs the shared decoder.
+    # One that overrides any of the three lists "transformers" if it can run a model through transformers' code.
     model_features: Collection[str] = tuple(FEATURES)
-    model_families: Collection[str] = (ANY,)
+    model_families: Collection[str] = (ANY, FALLBACK)
     device_option_names: ClassVar[tuple[str, ...]] = ()  # the keys that `device_options` may have
     quantizations: ClassVar[tuple[str, ...]] = ()  # the values that `quantization` may have
     default_block_size = 16
@@ -170,6 +181,12 @@ class ModelWorker(BaseWorker):
             check_loaded_ops(self._decoder.ops, self.spec, *names)
         if unclaimed_features(self.ops, self.spec, *names):
             capabilities = replace(capabilities, batch_invariant=False)  # torch's ops will stand in
+        experts = self.spec.experts
+        expert_share = experts.per_token / experts.count if experts else 1.0
+        if isinstance(self.spec, FallbackSpec):
+            check_fallback_ops(self, self.ops)
+            capabilities = replace(capabilities, batch_invariant=False, hidden_states=False, prompt_embeds=False)
+            expert_share = self.spec.expert_share
         weight_bytes, streamed_bytes = self.__sizing().weights(self.ops)
         return WorkerInfo(
             config=replace(self.config, revision=self.source.commit or self.config.revision),
@@ -188,7 +205,7 @@ class ModelWorker(BaseWorker):
             capabilities=capabilities,
             hidden_size=self.spec.hidden_size,
             expert_bytes=self.__sizing().experts(self.ops),
-            expert_share=experts.per_token / experts.count if (experts := self.spec.experts) else 1.0,
+            expert_share=expert_share,
         )
 
     # Starting and stopping
@@ -213,6 +230,9 @@ class ModelWorker(BaseWorker):
         weights, tables = self.describe().weight_bytes, self.__sizing().rotary_tables(self.max_model_len)
         self._require(weights, f"the weights of {self.config.model!r}", "a smaller model or dtype")
         self._require(weights + tables, "the weights and RoPE tables", f"a max_model_len below {self.max_model_len}")
+        if isinstance(self.spec, FallbackSpec):
+            self._decoder = self.__loader().load_fallback(self.spec, self.ops, self.max_model_len, self.block_size)
+            return
         opened = self.open_weights()
         read = opened.as_stored if isinstance(opened, RankWeights) else opened
         self._decoder = self.__loader().build(self.spec, self.ops, read, self.max_model_len, self.state_layers)
@@ -337,7 +357,7 @@ class ModelWorker(BaseWorker):
         return ModelLoader(self.config, self.source, self.group, type(self).__name__, self.is_draft)
 
     def __sizing(self) -> Sizing:
-        return Sizing(self.shard, self.dtype)
+        return (FallbackSizing if isinstance(self.spec, FallbackSpec) else Sizing)(self.shard, self.dtype)
 
     def _step_runner(self) -> StepRunner:
         # Made on first use, since a worker inside a SpecDecodeWorker never needs one of its own.

@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from hwspec.errors import InvalidInputError
+from hwspec.models.fallback.building import refusing
+from hwspec.models.fallback.reading import fallback_spec
 from hwspec.models.families.base import Family
 from hwspec.models.families.fields import checked_fields, eos_token_ids
-from hwspec.models.families.registry import find_family
+from hwspec.models.families.registry import architectures, find_family, lacks_family
 from hwspec.models.families.rope_fields import check_rope_was_read, with_one_rope_block
 from hwspec.models.spec import MAX_POSITIONS, ModelSpec
 from hwspec.options import is_integer, refusal
@@ -34,16 +36,17 @@ logger = logging.getLogger(__name__)
 
 
 def read_spec(folder: Path, model_impl: str = "auto") -> ModelSpec:
-    """The spec of the checkpoint in `folder`. Whatever the decoder would compute wrongly is refused."""
+    """The spec of the checkpoint in `folder`. Whatever would be computed wrongly is refused."""
     raw = read_json(folder / "config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
-    return parse_spec(raw, generation, folder / "config.json")
+    uses_fallback = model_impl == "transformers" or (model_impl == "auto" and lacks_family(raw))
+    return (_parse_fallback_spec if uses_fallback else parse_spec)(raw, generation, folder / "config.json")
 
 
 def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelSpec:
     """The spec for the contents of the config at `path`, and of the generation config beside it."""
-    eos = eos_token_ids(f"{path.with_name('generation_config.json')}: eos_token_id", generation.get("eos_token_id"))
+    eos = _generation_eos(generation, path)
     try:
         config = complete_config(raw)
         spec = _checked_spec(find_family(raw), config)
@@ -63,8 +66,7 @@ def complete_config(raw: dict[str, Any]) -> Any:
     """The language model's config, after transformers has supplied defaults and settled the spellings of RoPE."""
     from transformers import AutoConfig
 
-    if "eagle" in str(raw.get("architectures") or raw.get("model_type")).lower() or raw.get("draft_vocab_size"):
-        raise InvalidInputError("this is an EAGLE head; give it as the model of speculative_config, beside its target")
+    _refuse_eagle_head(raw)
     family = find_family(raw)
     fields = with_one_rope_block(checked_fields(raw))
     fields.pop("model_type", None)
@@ -74,6 +76,39 @@ def complete_config(raw: dict[str, Any]) -> Any:
     config = family.text_config(whole)
     check_rope_was_read(fields if config is whole else fields.get("text_config") or {}, config)
     return config
+
+
+def _parse_fallback_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> ModelSpec:
+    """The same as `parse_spec`, for a model that runs through transformers' code."""
+    eos, model_type = _generation_eos(generation, path), raw.get("model_type")
+    with refusing(str(path)):
+        _refuse_eagle_head(raw)
+        architectures(raw)
+        if not isinstance(model_type, str):
+            raise refusal("model_type", "the name of one of transformers' models", model_type)
+    verdict = "is not supported: it has no family, and cannot" if lacks_family(raw) else "cannot"
+    with refusing(f"{path}: model_type {model_type!r} {verdict} run through transformers' code"):
+        spec, stated_eos = fallback_spec(model_type, _fallback_fields(raw))
+        eos |= eos_token_ids("eos_token_id", stated_eos)
+    return replace(spec, eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < spec.vocab_size)))
+
+
+def _fallback_fields(raw: dict[str, Any]) -> dict[str, Any]:
+    """`checked_fields`, but for those that only the families cannot follow. The fallback judges these itself."""
+    layered = {name: raw[name] for name in ("layer_types", "per_layer_config") if name in raw}
+    fields = checked_fields({name: value for name, value in raw.items() if name not in layered}) | layered
+    if isinstance(raw.get("text_config"), dict):
+        fields["text_config"] = _fallback_fields(raw["text_config"])
+    return fields
+
+
+def _generation_eos(generation: dict[str, Any], path: Path) -> set[int]:
+    return eos_token_ids(f"{path.with_name('generation_config.json')}: eos_token_id", generation.get("eos_token_id"))
+
+
+def _refuse_eagle_head(raw: dict[str, Any]) -> None:
+    if "eagle" in str(raw.get("architectures") or raw.get("model_type")).lower() or raw.get("draft_vocab_size"):
+        raise InvalidInputError("this is an EAGLE head; give it as the model of speculative_config, beside its target")
 
 
 def _checked_spec(family: Family, config: Any) -> ModelSpec:

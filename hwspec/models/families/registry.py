@@ -34,9 +34,7 @@ def all_families() -> Mapping[str, Family]:
 
 def find_family(raw: Mapping[str, Any]) -> Family:
     """The family of a config.json. As in transformers `model_type` decides, and `architectures` only stands in."""
-    families, model_type, names = all_families(), raw.get("model_type"), raw.get("architectures") or []
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-        raise refusal("architectures", "a list of class names", names)
+    families, model_type, names = all_families(), raw.get("model_type"), architectures(raw)
     named = next((family for family in families.values() if names and _is_class_of(family, names[0])), None)
     # A known model_type is not enough, since a classifier has the same one as the language model under it.
     if names and not named:
@@ -49,6 +47,18 @@ def find_family(raw: Mapping[str, Any]) -> Family:
             f"model_type {model_type!r} is not supported; supported: {', '.join(families)}. {_HOW_TO_ADD}"
         )
     return families[model_type]
+
+
+def lacks_family(raw: Mapping[str, Any]) -> bool:
+    """Whether the config names a `model_type` that no family has."""
+    return isinstance(raw.get("model_type"), str) and raw["model_type"] not in all_families()
+
+
+def architectures(raw: Mapping[str, Any]) -> list[str]:
+    names = raw.get("architectures") or []
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise refusal("architectures", "a list of class names", names)
+    return names
 
 
 def _is_class_of(family: Family, name: str) -> bool:

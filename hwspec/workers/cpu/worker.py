@@ -10,11 +10,12 @@ from torch import Tensor
 
 from hwspec.config import GIB, QUANTIZATIONS
 from hwspec.errors import InvalidInputError
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.ops.base import Ops
 from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.window import Window
 from hwspec.options import is_integer, refusal
-from hwspec.workers.claims import ANY
+from hwspec.workers.claims import ANY, FALLBACK
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 from hwspec.workers.cpu.recording import RecordedForward
@@ -39,7 +40,7 @@ class CPUWorker(ModelWorker):
     """
 
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
-    model_families = (ANY,)
+    model_families = (ANY, FALLBACK)
     device_option_names = ("num_threads", "instruction_set")
     quantizations = QUANTIZATIONS
     _recorded: Callable[[Window], Tensor] | None = None
@@ -90,7 +91,9 @@ class CPUWorker(ModelWorker):
 
     def initialize_cache(self, num_gpu_blocks: int, num_cpu_blocks: int) -> None:
         super().initialize_cache(num_gpu_blocks, num_cpu_blocks)
-        if isinstance(self.ops, KernelOps) and not self.config.enforce_eager:
+        # A recording holds only ops, and so would miss what transformers' code computes between them.
+        is_eager = self.config.enforce_eager or isinstance(self.spec, FallbackSpec)
+        if isinstance(self.ops, KernelOps) and not is_eager:
             self._recorded = RecordedForward(self.ops, super().forward, self.max_num_batched_tokens)
 
     def forward(self, window: Window) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from hwspec.config import GIB, WorkerConfig
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.ops.base import Ops
 from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.options import refusal
-from hwspec.workers.claims import ANY
+from hwspec.workers.claims import ANY, FALLBACK
 from hwspec.workers.cuda import swap
 from hwspec.workers.cuda.emulation import EmulatedRuntime, InterpreterRuntime
 from hwspec.workers.cuda.graphs import Bucket, GraphedForward, make_buckets
@@ -46,7 +47,7 @@ class CUDAWorker(ModelWorker):
 
     capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True, prompt_embeds=True)
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
-    model_families = (ANY,)
+    model_families = (ANY, FALLBACK)
     device_option_names = ("runtime", "memory")
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 128
@@ -145,7 +146,9 @@ class CUDAWorker(ModelWorker):
         self.runtime.release()
 
     def _buckets(self) -> list[Bucket]:
-        return [] if self.config.enforce_eager else make_buckets(self.max_num_batched_tokens, self.max_num_seqs)
+        # transformers' code may read values from the device, which a graph cannot hold.
+        is_eager = self.config.enforce_eager or isinstance(self.spec, FallbackSpec)
+        return [] if is_eager else make_buckets(self.max_num_batched_tokens, self.max_num_seqs)
 
     # A step
 
@@ -159,10 +162,18 @@ class CUDAWorker(ModelWorker):
         return self.runtime.download(tensors)
 
     def swap_out(self, pairs: Sequence[tuple[int, int]]) -> None:
-        swap.to_host(self.caches, self.host_caches, pairs, self.upload)
+        for caches, host_caches in self._caches_by_shape():
+            swap.to_host(caches, host_caches, pairs, self.upload)
 
     def swap_in(self, pairs: Sequence[tuple[int, int]]) -> None:
-        swap.to_device(self.caches, self.host_caches, [(block, host) for host, block in pairs], self.upload)
+        for caches, host_caches in self._caches_by_shape():
+            swap.to_device(caches, host_caches, [(block, host) for host, block in pairs], self.upload)
+
+    def _caches_by_shape(self) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+        """Caches that pass through one staging tensor must be alike. Only under the fallback can layers differ."""
+        for shape in dict.fromkeys(cache.shape for cache in self.caches):
+            layers = [layer for layer, cache in enumerate(self.caches) if cache.shape == shape]
+            yield [self.caches[layer] for layer in layers], [self.host_caches[layer] for layer in layers]
 
 
 def _runtime_class(device_options: Mapping[str, Any]) -> type[Runtime]:

@@ -10,6 +10,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.models.drafters.eagle.checkpoint import EMBEDDING, OUTPUT, HeadTensors
 from hwspec.models.drafters.eagle.config import HeadConfig
 from hwspec.models.drafters.eagle.spec import HEAD_METHODS, HeadSpec, default_state_layers
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.families.registry import all_families
 from hwspec.models.spec import MAX_LAYERS, ModelSpec
 from hwspec.models.weights.finding import has_weights
@@ -44,6 +45,10 @@ def read_head_spec(
     if not (claimed if tensors is None else config.marks_a_head or "fc.weight" in tensors.shapes):
         return None
 
+    if isinstance(target, FallbackSpec):
+        raise InvalidInputError(
+            f"an EAGLE head needs its target's hidden states, but {lender.name!r} runs through transformers' code"
+        )
     config.check_supported()
     if tensors is None:
         stated = config.size("num_hidden_layers") or 1
