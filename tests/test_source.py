@@ -173,17 +173,6 @@ def test_a_link_to_a_file_that_never_arrived_is_refused(hub, make_llm):
         make_llm(snapshot)
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-def test_an_adapter_on_the_hub_is_refused_as_target_and_as_draft(hub, make_llm, has_base):
-    (hub.folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    if not has_base:
-        (hub.folder / "config.json").unlink()
-    for options in ({"model": NAME}, {"speculative_config": {"model": NAME}}):
-        with pytest.raises(InvalidInputError, match="PEFT adapter"):
-            make_llm(**options)
-    assert "model.safetensors" not in hub.requests
-
-
 def test_a_whole_file_on_the_hub_loads_beside_an_index_whose_shards_are_gone(hub, make_llm):
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))

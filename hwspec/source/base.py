@@ -39,6 +39,7 @@ class Source:
         self.name = name
         self._revision = revision
         self._download_dir = download_dir
+        self.base: Source | None = None  # of an adapter, once `adapter_base` has found it
         self._is_folder = False
         self.commit: str | None = None
         self._snapshot: Path | None = None  # the commit's folder on this node

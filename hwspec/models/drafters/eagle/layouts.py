@@ -16,7 +16,7 @@ from hwspec.models.spec import MAX_LAYERS, ModelSpec
 from hwspec.models.weights.finding import has_weights
 from hwspec.source import Source
 from hwspec.source.adapter import adapter_base
-from hwspec.source.gguf.naming import is_gguf
+from hwspec.source.gguf.finding import holds_gguf
 
 
 def read_head_spec(
@@ -34,7 +34,7 @@ def read_head_spec(
     whether the EAGLE head and the target have random weights. Where the tensors and the config disagree, the tensors
     win. With `dummy`, or in a folder without weights, only the config is read.
     """
-    if is_gguf(source.name) or (not dummy and adapter_base(source)):
+    if holds_gguf(source) or (not dummy and adapter_base(source)):
         return None
     config = HeadConfig(source.fetch("config.json") / "config.json")
     claimed = config.marks_a_head or method in HEAD_METHODS
@@ -154,10 +154,11 @@ def _shape_mismatch(config: HeadConfig, spec: HeadSpec, tensors: HeadTensors | N
 def _family_mismatch(config: HeadConfig, target: ModelSpec, lender: Source) -> str | None:
     """Compare architectures, since sizes cannot tell Llama 2 from Mistral.
 
-    A different model name is no mismatch, since fine-tunes and copies have their own names.
+    A different model name is no mismatch, since fine-tunes and copies have their own names. A GGUF file cannot tell
+    the two apart either.
     """
     wanted = config.target_architectures()
-    if not wanted or config.target_name() == lender.name:
+    if not wanted or config.target_name() == lender.name or "gguf" in target.formats:
         return None
     if (actual := all_families()[target.model_type].architecture) in wanted:
         return None
