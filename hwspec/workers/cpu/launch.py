@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hwspec.ops.base import Heads, Norm
+from hwspec.ops.experts import Experts
 from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import native
 
@@ -60,7 +61,13 @@ def native_norm(norm: Norm) -> native._Norm:
 def native_heads(heads: Heads) -> native._Heads:
     q_norm, k_norm = (None if norm is None else native_norm(norm) for norm in (heads.q_norm, heads.k_norm))
     shape = heads.num_heads, heads.num_kv_heads, heads.head_dim
-    return *shape, heads.sliding_window, q_norm, k_norm, heads.scale, heads.softcap
+    sinks = None if heads.sinks is None else as_floats(heads.sinks)
+    return *shape, heads.sliding_window, q_norm, k_norm, heads.scale, heads.softcap, sinks
+
+
+def native_experts(experts: Experts) -> native._Experts:
+    clamp = (experts.clamp.alpha, experts.clamp.limit) if experts.clamp else None
+    return experts.gate_up, experts.down, experts.per_token, experts.renormalize, clamp
 
 
 def as_array(tensor: Tensor) -> NDArray[Any]:

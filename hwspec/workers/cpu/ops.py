@@ -16,11 +16,14 @@ from torch import Tensor
 
 from hwspec.config import QUANTIZATIONS
 from hwspec.ops.base import Heads, Norm, Ops
-from hwspec.ops.features import DENSE_FEATURES
+from hwspec.ops.experts import Experts
+from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
+from hwspec.ops.packed import Packed, Packing, Weight, expanded
 from hwspec.ops.window import Window
 from hwspec.workers.cpu.kernels import instruction_sets, native, open_device
-from hwspec.workers.cpu.launch import Launch, as_array, as_dense, as_floats, native_heads, native_norm
+from hwspec.workers.cpu.launch import Launch, as_array, as_dense, as_floats, native_experts, native_heads, native_norm
+from hwspec.workers.cpu.packing import first_run, kernel_format, repacked
 
 _FORMATS = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
@@ -36,7 +39,7 @@ class KernelOps(Ops):
     Bad shapes, token ids and block ids raise `ValueError` before anything is written.
     """
 
-    model_features = DENSE_FEATURES
+    model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
 
     def __init__(
         self, dtype: torch.dtype, *, quantization: str | None, num_threads: int, instruction_set: str | None = None
@@ -76,12 +79,31 @@ class KernelOps(Ops):
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         return self.native_device.matrix_bytes(self._format, outputs, inputs)
 
+    def packed_matrix(self, parts: Sequence[Weight], bias: Tensor | None = None) -> native.Matrix:
+        kept = [part if isinstance(part, Packed) and kernel_format(part.packing) else expanded(part) for part in parts]
+        first = first_run(kept)
+        outputs = sum(part.shape[0] for part in first)
+        own_bias, other_bias = (None, None) if bias is None else (bias[:outputs], bias[outputs:])
+        is_packed = isinstance(first[0], Packed)
+        top = repacked(self.native_device, first, own_bias) if is_packed else self.joined_matrix(first, own_bias)
+        others = kept[len(first) :]
+        return top.above(self.packed_matrix(others, other_bias)) if others else top
+
+    def packed_bytes(self, packing: Packing, outputs: int, inputs: int) -> int | None:
+        if (name := kernel_format(packing)) is None:
+            return None
+        return self.native_device.matrix_bytes(name, outputs, inputs) + 4 * inputs * packing.reordered
+
+    def for_routers(self) -> Ops:
+        return self._with_format(_FORMATS[self.dtype])
+
     def for_vocabulary(self) -> Ops:
-        if self._format != "int4":
-            return self
-        wider = copy.copy(self)
-        wider._format = "int8"
-        return wider
+        return self._with_format("int8") if self._format == "int4" else self
+
+    def _with_format(self, name: str) -> KernelOps:
+        other = copy.copy(self)
+        other._format = name
+        return other
 
     def vector(self, weight: Tensor) -> Tensor:
         return weight.detach().to(self.device, torch.float32, copy=True).contiguous()
@@ -165,6 +187,20 @@ class KernelOps(Ops):
         launch = self._launch(gate_up.shape[0])
         out = launch.output(gate_up.shape[-1] // 2)
         launch.program.activation(launch.buffer(gate_up), gelu, launch.buffer(out))
+        launch.finish()
+        return out
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        launch = self._launch(x.shape[0])
+        out = launch.output(x.shape[-1])
+        launch.program.experts(launch.buffer(x), launch.buffer(router_logits), native_experts(experts), launch.buffer(out))
+        launch.finish()
+        return out
+
+    def add_gated(self, x: Tensor, shared: Tensor, gate: Tensor) -> Tensor:
+        launch = self._launch(x.shape[0])
+        out = launch.output(x.shape[-1])
+        launch.program.add_gated(*map(launch.buffer, (x, shared, gate, out)))
         launch.finish()
         return out
 

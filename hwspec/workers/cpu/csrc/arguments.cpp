@@ -66,50 +66,6 @@ Device::Device(const std::string& instruction_set, int threads) : kernels(nullpt
         throw std::invalid_argument("num_threads must be from 1 to " + std::to_string(kMaxThreads));
 }
 
-Format format_named(const std::string& name) {
-    if (name == "float32") return Format::float32;
-    if (name == "bfloat16") return Format::bfloat16;
-    if (name == "float16") return Format::float16;
-    if (name == "int8") return Format::int8;
-    require(name == "int4", "the format must be float32, bfloat16, float16, int8 or int4");
-    return Format::int4;
-}
-
-Index matrix_bytes(const Device& device, const std::string& format, Index outputs, Index inputs) {
-    require(outputs > 0 && inputs > 0, "a matrix must not be empty");
-    return device.kernels->matrix_bytes(format_named(format), outputs, inputs);
-}
-
-PackedMatrix::PackedMatrix(Device& device, const std::string& format, const py::array& weight,
-                           const std::optional<py::array>& bias)
-    : PackedMatrix(device, format, std::vector<py::array>{weight}, bias) {}
-
-PackedMatrix::PackedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
-                           const std::optional<py::array>& bias)
-    : kernels(device.kernels) {
-    require(!parts.empty(), "a matrix must not be empty");
-    const Type type = type_of(parts[0]);
-    std::vector<const void*> rows;
-    Index inputs = kAny;
-    for (const py::array& part : parts) {
-        const char* data = static_cast<char*>(checked_data(part, parts[0].dtype(), "weight", {kAny, inputs}));
-        inputs = part.shape(1);
-        require(inputs > 0, "a matrix must not be empty");
-        for (Index row = 0; row < part.shape(0); ++row) rows.push_back(data + row * inputs * part.itemsize());
-    }
-    const Index outputs = Index(rows.size());
-    if (bias) {
-        const float* values = data_of<float>(*bias, "bias", {outputs});
-        padded_bias.assign(values, values + outputs);
-        padded_bias.resize((outputs / kBiasPadding + 1) * kBiasPadding);
-    }
-    bytes = matrix_bytes(device, format, outputs, inputs);
-    memory = device.arena.take(bytes);
-    matrix = {format_named(format), outputs, inputs, memory.get(), bias ? padded_bias.data() : nullptr};
-    py::gil_scoped_release unlocked;
-    kernels->pack(device.threads, rows.data(), type, matrix);
-}
-
 CheckedWindow::CheckedWindow(const py::array& token_ids, const py::array& positions, const py::array& cache_rows,
                              const py::array& query_starts, const py::array& context_lens,
                              const py::array& block_tables, const std::optional<py::array>& tree_mask) {

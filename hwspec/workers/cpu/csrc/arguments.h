@@ -42,23 +42,6 @@ struct Device {
     Arena arena;
 };
 
-Format format_named(const std::string& name);
-Index matrix_bytes(const Device& device, const std::string& format, Index outputs, Index inputs);
-
-struct PackedMatrix {
-    PackedMatrix(Device& device, const std::string& format, const py::array& weight,
-                 const std::optional<py::array>& bias);
-    // The rows of all parts, in order, which saves a loader from joining them first.
-    PackedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
-                 const std::optional<py::array>& bias);
-
-    const Kernels* kernels;
-    Matrix matrix;
-    Index bytes;
-    std::shared_ptr<char> memory;
-    std::vector<float> padded_bias;
-};
-
 // A consistent copy of a window: no other thread can change it between the checks and the kernels.
 class CheckedWindow {
 public:

@@ -8,16 +8,41 @@ namespace hwspec {
 using Index = std::int64_t;
 
 enum class Type { float32, bfloat16, float16 };
-enum class Format { float32, bfloat16, float16, int8, int4 };
+// The first five are made from floats. The others keep a checkpoint's own integers and scales: GGUF's types, and four
+// bits with a scale and a zero for every 32 or 128 inputs.
+enum class Format { float32, bfloat16, float16, int8, int4, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, zero_32, zero_128 };
 enum class Gate { silu, gelu };
 
 constexpr Index kBiasPadding = 64;
 
+// Some rows of a matrix, all in one format.
 struct Matrix {
     Format format;
     Index outputs, inputs;
-    char* data;         // from `Kernels::pack`; only the same instruction set can read it
-    const float* bias;  // null, or padded to a multiple of kBiasPadding
+    char* data;                           // from `Kernels::pack` or `repack`; only the same instruction set can read it
+    const float* bias;                    // null, or padded to a multiple of kBiasPadding
+    const std::int32_t* order = nullptr;  // the input that each column multiplies, if they are not in order
+    const Matrix* below = nullptr;        // the rows that follow, if there are any
+
+    Index all_outputs() const { return outputs + (below ? below->all_outputs() : 0); }
+};
+
+// The fields of hwspec.ops.packed.Packed. Each has a row for each output, or is null if the format lacks it.
+struct Stored {
+    const std::uint8_t* integers;
+    const void* scales;
+    const std::uint8_t* zeros;
+    const std::int8_t* scale_multipliers;
+    const void* offsets;
+    const std::int8_t* offset_multipliers;
+};
+
+// The fields of hwspec.ops.experts.Experts.
+struct Experts {
+    const Matrix *const *gate_up, *const *down;  // [count]
+    Index count, per_token;
+    bool renormalize;
+    float alpha, limit;  // of the clamped activation, or 0 for SiLU
 };
 
 struct Norm {
@@ -31,6 +56,7 @@ struct Heads {
     Norm q_norm, k_norm;
     float scale;    // of the scores
     float softcap;  // of the scaled scores, or 0 for none
+    const float* sinks = nullptr;  // [num_heads]
 };
 
 // Each block holds, per KV head, keys as [head_dim, block_size] and then values as [block_size, head_dim].
@@ -52,11 +78,15 @@ struct Kernels {
     const char* name;
     Index (*matrix_bytes)(Format, Index outputs, Index inputs);
     void (*pack)(int, const void* const* rows, Type, const Matrix&);  // a row for each output
+    void (*repack)(int, const Stored&, const Matrix&);
     void (*embed)(int, const Matrix&, const Window&, float* out);
     void (*linear)(int, const float* x, Index tokens, const Matrix&, float* out);
     // With `addend`, `x` is first replaced by the sum of both.
     void (*norm)(int, float* x, const float* addend, Index tokens, Index width, const Norm&, float* out);
     void (*activation)(int, Gate, const float* gate_up, Index tokens, Index width, float* out);
+    void (*experts)(int, const float* x, const float* router_logits, Index tokens, const Experts&, float* out);
+    void (*add_gated)(int, const float* x, const float* shared, const float* gate, Index tokens, Index width,
+                      float* out);
     // These three take `count` values, whatever their shape.
     void (*add)(int, const float* x, const float* y, Index count, float* out);
     void (*multiply)(int, const float* x, Index count, float factor, float* out);

@@ -16,6 +16,23 @@ Index padding(const char* address, Index alignment) {
     return Index(-reinterpret_cast<std::uintptr_t>(address) % alignment);
 }
 
+class Scratch {
+public:
+    void* at_least(Index bytes) {
+        if (bytes > size_) {
+            // Contexts grow by a token at a time, so leave room.
+            const Index roomy = bytes + bytes / 2;
+            memory_.reset(new char[roomy + kAlignment]);
+            size_ = roomy;
+        }
+        return memory_.get() + padding(memory_.get(), kAlignment);
+    }
+
+private:
+    std::unique_ptr<char[]> memory_;
+    Index size_ = 0;
+};
+
 }  // namespace
 
 std::shared_ptr<char> huge_pages(Index bytes) {
@@ -45,15 +62,13 @@ std::shared_ptr<char> Arena::take(Index bytes) {
 }
 
 void* scratch(Index bytes) {
-    thread_local std::unique_ptr<char[]> memory;
-    thread_local Index size = 0;
-    if (bytes > size) {
-        // Contexts grow by a token at a time, so leave room.
-        const Index roomy = bytes + bytes / 2;
-        memory.reset(new char[roomy + kAlignment]);
-        size = roomy;
-    }
-    return memory.get() + padding(memory.get(), kAlignment);
+    thread_local Scratch memory;
+    return memory.at_least(bytes);
+}
+
+void* outer_scratch(Index bytes) {
+    thread_local Scratch memory;
+    return memory.at_least(bytes);
 }
 
 }  // namespace hwspec

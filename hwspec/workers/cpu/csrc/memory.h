@@ -26,4 +26,7 @@ private:
 // The calling thread's temporary memory, aligned to a cache line. It is valid until that thread asks again.
 void* scratch(Index bytes);
 
+// The same, for a kernel that calls others, which use `scratch` meanwhile.
+void* outer_scratch(Index bytes);
+
 }  // namespace hwspec

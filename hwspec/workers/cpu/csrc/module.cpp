@@ -54,7 +54,7 @@ void sample(const Device& device, const py::array& scores, const std::optional<p
 PYBIND11_MODULE(_kernels, module) {
     using namespace hwspec;
     using Array = const py::array&;
-    using OptionalArray = const std::optional<py::array>&;
+    using Optional = const OptionalArray&;
 
     module.def("instruction_sets", instruction_sets);
 
@@ -65,15 +65,21 @@ PYBIND11_MODULE(_kernels, module) {
         .def("cutoff", cutoff)
         .def("sample", sample);
 
-    py::class_<PackedMatrix, std::shared_ptr<PackedMatrix>>(module, "Matrix")
-        .def(py::init<Device&, const std::string&, Array, OptionalArray>())
-        .def(py::init<Device&, const std::string&, const std::vector<py::array>&, OptionalArray>())
-        .def_property_readonly("outputs", [](const PackedMatrix& packed) { return packed.matrix.outputs; })
-        .def_property_readonly("inputs", [](const PackedMatrix& packed) { return packed.matrix.inputs; })
-        .def_readonly("nbytes", &PackedMatrix::bytes);
+    py::class_<OwnedMatrix, std::shared_ptr<OwnedMatrix>>(module, "Matrix")
+        .def(py::init<Device&, const std::string&, Array, Optional>())
+        .def(py::init<Device&, const std::string&, const std::vector<py::array>&, Optional>())
+        .def_static("from_stored", [](Device& device, const std::string& format, const StoredArgument& stored, Optional bias) {
+            return std::make_shared<OwnedMatrix>(device, format, stored, bias);
+        })
+        .def("above", [](const OwnedMatrix& top, const std::shared_ptr<OwnedMatrix>& below) {
+            return std::make_shared<OwnedMatrix>(top, below);
+        })
+        .def_property_readonly("outputs", [](const OwnedMatrix& owned) { return owned.matrix.all_outputs(); })
+        .def_property_readonly("inputs", [](const OwnedMatrix& owned) { return owned.matrix.inputs; })
+        .def_readonly("nbytes", &OwnedMatrix::bytes);
 
     py::class_<CheckedWindow>(module, "Window")
-        .def(py::init<Array, Array, Array, Array, Array, Array, OptionalArray>());
+        .def(py::init<Array, Array, Array, Array, Array, Array, Optional>());
 
     py::class_<Program>(module, "Program")
         .def(py::init<const Device&, Index>())
@@ -81,6 +87,8 @@ PYBIND11_MODULE(_kernels, module) {
         .def("linear", &Program::linear)
         .def("norm", &Program::norm)
         .def("activation", &Program::activation)
+        .def("experts", &Program::experts)
+        .def("add_gated", &Program::add_gated)
         .def("add", &Program::add)
         .def("multiply", &Program::multiply)
         .def("softcap", &Program::softcap)

@@ -20,18 +20,19 @@ Program::Program(const Device& device, Index max_tokens)
     require(max_tokens >= 0, "max_tokens must not be negative");
 }
 
-void Program::embed(const std::shared_ptr<PackedMatrix>& table, const py::array& out) {
+void Program::embed(const std::shared_ptr<OwnedMatrix>& table, const py::array& out) {
     require(table && table->kernels == kernels_, "the matrix was not packed for this instruction set");
+    require(!table->matrix.below, "an embedding must have one format");
     float* to = keep(out, "out", {max_tokens_, table->matrix.inputs});
     needs_window_ = true;
     vocabulary_ = std::min(vocabulary_, table->matrix.outputs);
     append([=](const Kernels& k, int threads, const Window& window) { k.embed(threads, table->matrix, window, to); });
 }
 
-void Program::linear(const py::array& x, const std::shared_ptr<PackedMatrix>& matrix, const py::array& out) {
+void Program::linear(const py::array& x, const std::shared_ptr<OwnedMatrix>& matrix, const py::array& out) {
     require(matrix && matrix->kernels == kernels_, "the matrix was not packed for this instruction set");
     const float* from = keep(x, "x", {max_tokens_, matrix->matrix.inputs});
-    float* to = keep(out, "out", {max_tokens_, matrix->matrix.outputs});
+    float* to = keep(out, "out", {max_tokens_, matrix->matrix.all_outputs()});
     append([=](const Kernels& k, int threads, const Window& window) {
         k.linear(threads, from, window.tokens, matrix->matrix, to);
     });
@@ -55,6 +56,38 @@ void Program::activation(const py::array& gate_up, bool gelu, const py::array& o
     const float* from = keep(gate_up, "gate_up", {max_tokens_, 2 * width});
     append([=](const Kernels& k, int threads, const Window& window) {
         k.activation(threads, gelu ? Gate::gelu : Gate::silu, from, window.tokens, width, to);
+    });
+}
+
+void Program::experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts, const py::array& out) {
+    const auto& [gate_up, down, per_token, renormalize, clamp] = experts;
+    const Index count = Index(gate_up.size());
+    require(per_token > 0 && per_token <= count, "per_token must be from 1 to the number of experts");
+    require(down.size() == gate_up.size() && down[0], "each expert needs both of its matrices");
+    const auto [alpha, limit] = clamp.value_or(std::pair(0.0f, 0.0f));
+    require(!clamp || limit > 0, "the clamp's limit must be positive");
+    const float* from = keep(x, "x", {max_tokens_, kAny});
+    const float* logits = keep(router_logits, "router_logits", {max_tokens_, count});
+    const Index hidden = x.shape(1), width = down[0]->matrix.inputs;
+    float* to = keep(out, "out", {max_tokens_, hidden});
+    const Experts settings{nullptr, nullptr, count, per_token, renormalize, alpha, limit};
+    append([=, owners = experts, first = views(gate_up, 2 * width, hidden), second = views(down, hidden, width)](
+               const Kernels& k, int threads, const Window& window) {
+        Experts layer = settings;
+        layer.gate_up = first.data();
+        layer.down = second.data();
+        k.experts(threads, from, logits, window.tokens, layer, to);
+    });
+}
+
+void Program::add_gated(const py::array& x, const py::array& shared, const py::array& gate, const py::array& out) {
+    const float* first = keep(x, "x", {max_tokens_, kAny});
+    const Index width = x.shape(1);
+    const float* second = keep(shared, "shared", {max_tokens_, width});
+    const float* gates = keep(gate, "gate", {max_tokens_, 1});
+    float* to = keep(out, "out", {max_tokens_, width});
+    append([=](const Kernels& k, int threads, const Window& window) {
+        k.add_gated(threads, first, second, gates, window.tokens, width, to);
     });
 }
 
@@ -129,6 +162,16 @@ void Program::run(const CheckedWindow* checked) {
     for (const Step& step : steps_) step(*kernels_, threads_, window);
 }
 
+std::vector<const Matrix*> Program::views(const Matrices& matrices, Index outputs, Index inputs) const {
+    std::vector<const Matrix*> found;
+    for (const auto& owned : matrices) {
+        require(owned && owned->kernels == kernels_, "the matrix was not packed for this instruction set");
+        require(owned->matrix.all_outputs() == outputs && owned->matrix.inputs == inputs, "each expert must have the same width, and fit x");
+        found.push_back(&owned->matrix);
+    }
+    return found;
+}
+
 void Program::check(const CheckedWindow& checked) const {
     const Window window = checked.view();
     if (window.tokens > max_tokens_)
@@ -160,7 +203,7 @@ Norm Program::keep(const NormArgument& norm, Index width) {
 
 Heads Program::keep(const HeadsArgument& heads) {
     constexpr Index kMost = 1 << 20;  // keeps products of these from overflowing
-    const auto& [num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap] = heads;
+    const auto& [num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap, sinks] = heads;
     require(num_kv_heads > 0 && num_heads > 0 && num_heads < kMost && num_heads % num_kv_heads == 0,
             "num_heads must be a positive multiple of num_kv_heads");
     require(head_dim > 0 && head_dim < kMost && head_dim % 2 == 0, "head_dim must be positive and even");
@@ -173,7 +216,8 @@ Heads Program::keep(const HeadsArgument& heads) {
             q_norm ? keep(*q_norm, head_dim) : Norm{},
             k_norm ? keep(*k_norm, head_dim) : Norm{},
             scale.value_or(1.0f / std::sqrt(float(head_dim))),
-            softcap.value_or(0)};
+            softcap.value_or(0),
+            sinks ? keep(*sinks, "sinks", {num_heads}) : nullptr};
 }
 
 Cache Program::keep(const py::array& cache, const Heads& heads) {

@@ -5,25 +5,30 @@
 #include <limits>
 #include <tuple>
 
-#include "arguments.h"
+#include "matrices.h"
 
 namespace hwspec {
 
 using NormArgument = std::tuple<py::array, float>;  // weight, eps
-// num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap
+// num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap, sinks
 using HeadsArgument = std::tuple<Index, Index, Index, std::optional<Index>, std::optional<NormArgument>,
-                                 std::optional<NormArgument>, std::optional<float>, std::optional<float>>;
+                                 std::optional<NormArgument>, std::optional<float>, std::optional<float>, OptionalArray>;
+using Matrices = std::vector<std::shared_ptr<OwnedMatrix>>;
+// gate_up, down, per_token, renormalize, and a clamp's alpha and limit
+using ExpertsArgument = std::tuple<Matrices, Matrices, Index, bool, std::optional<std::pair<float, float>>>;
 
 // Adding a step checks its shapes and keeps its buffers alive. Activations are float32 [max_tokens, width].
 class Program {
 public:
     Program(const Device& device, Index max_tokens);
 
-    void embed(const std::shared_ptr<PackedMatrix>& table, const py::array& out);
-    void linear(const py::array& x, const std::shared_ptr<PackedMatrix>& matrix, const py::array& out);
+    void embed(const std::shared_ptr<OwnedMatrix>& table, const py::array& out);
+    void linear(const py::array& x, const std::shared_ptr<OwnedMatrix>& matrix, const py::array& out);
     void norm(const py::array& x, const std::optional<py::array>& addend, const NormArgument& norm,
               const py::array& out);
     void activation(const py::array& gate_up, bool gelu, const py::array& out);
+    void experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts, const py::array& out);
+    void add_gated(const py::array& x, const py::array& shared, const py::array& gate, const py::array& out);
     void add(const py::array& x, const py::array& y, const py::array& out);
     void multiply(const py::array& x, float factor, const py::array& out);
     void softcap(const py::array& x, float cap, const py::array& out);
@@ -43,6 +48,7 @@ private:
     Norm keep(const NormArgument& norm, Index width);
     Heads keep(const HeadsArgument& heads);
     Cache keep(const py::array& cache, const Heads& heads);
+    std::vector<const Matrix*> views(const Matrices& matrices, Index outputs, Index inputs) const;
     void check(const CheckedWindow& window) const;
 
     const Kernels* kernels_;

@@ -10,9 +10,14 @@
 #include "pairs.h"
 #include "codings.h"
 #include "integers.h"
+#include "block_scales.h"
+#include "blocks.h"
+#include "choosing.h"
 #include "packing.h"
+#include "product.h"
 #include "linear.h"
 #include "rowwise.h"
+#include "experts.h"
 #include "elementwise.h"
 #include "cache.h"
 #include "attention.h"
@@ -21,5 +26,5 @@
 // clang-format on
 
 #define HWSPEC_KERNELS(name)                                                                \
-    {name, matrix_bytes, pack, embed, linear, norm, activation, add, multiply, softcap, \
-     rotate_and_cache, attention, cutoff, sample, stream}
+    {name, matrix_bytes, pack, repack, embed, linear, norm, activation, experts, add_gated, \
+     add, multiply, softcap, rotate_and_cache, attention, cutoff, sample, stream}

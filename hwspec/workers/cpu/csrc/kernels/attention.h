@@ -31,8 +31,9 @@ inline Sight sight_of(const Window& window, Index sequence, Index token, Index s
     return sight;
 }
 
-// Replaces a row of scores, indexed by entry, with the visible entries' weights from `first` on. Returns their sum.
-inline float soften(float* scores, const Sight& sight, float scale, float softcap) {
+// Replaces a row of scores, indexed by entry, with the visible entries' weights from `first` on. Returns their sum,
+// and that of the sink if there is one.
+inline float soften(float* scores, const Sight& sight, float scale, float softcap, const float* sink) {
     Index end = sight.gap;
     for (Index entry = sight.gap; entry < sight.end; ++entry)
         if (sight.sees(entry)) scores[end++] = scores[entry];
@@ -49,7 +50,7 @@ inline float soften(float* scores, const Sight& sight, float scale, float softca
         store(scores + i, weights);
         sum += weights;
     }
-    return lane_sum(sum);
+    return lane_sum(sum) + (sink ? std::exp(*sink - most * scale) : 0.0f);
 }
 
 // One tile's view of one head of one sequence, and its temporaries.
@@ -70,6 +71,7 @@ struct Attender {
     int rows;
     Sight sights[kQueries];
     Index places[kQueries];  // of the queries in the op's input and output
+    const float* sinks[kQueries];
     float totals[kQueries];
 
     HWSPEC_INLINE const T* key_of(Index entry) const {
@@ -191,7 +193,7 @@ struct Attender {
     __attribute__((noinline)) void begin_row(int r, Index shared) {
         const Sight& sight = sights[r];
         float *weights = scores + r * score_stride, *to = sums + r * dim_stride;
-        totals[r] = soften(weights, sight, scale, softcap);
+        totals[r] = soften(weights, sight, scale, softcap, sinks[r]);
         std::memset(to, 0, dim_stride * sizeof(float));
         mix<1>(sight.first, std::min(shared, sight.gap), weights + sight.first, to);
     }
@@ -290,7 +292,9 @@ struct Attention {
             for (int r = 0; r < tile.rows; ++r) {
                 const Index query = tiling.start(first_tile + t) + r, token = first_token + query / group;
                 tile.sights[r] = sight_of(window, sequence, token, heads.sliding_window);
-                tile.places[r] = (token * heads.num_heads + head * group + query % group) * dim;
+                const Index query_head = head * group + query % group;
+                tile.sinks[r] = heads.sinks ? heads.sinks + query_head : nullptr;
+                tile.places[r] = (token * heads.num_heads + query_head) * dim;
                 std::memcpy(tile.queries + r * dim_stride, q + tile.places[r], dim * sizeof(float));
             }
         }

@@ -1,7 +1,9 @@
 // How weights are stored and multiplied.
 //
 // A matrix is a list of panels of kPanel outputs, and a panel is a list of chunks of kChunk inputs, zero-padded.
-// A format says what a chunk holds:
+// Some chunks in a row may share scales, and are then a block. `unpack` and `accumulate` get a chunk as its block and
+// its place in that. A format says what a chunk holds:
+//   kBlockChunks                 how many chunks a block has
 //   kWeightBytes, pack, unpack   one chunk of one panel, to and from floats as [kChunk][kPanel]
 //   kInputBytes, stage           one chunk of one token, in the form that `accumulate` reads
 //   kRows, accumulate            adds one chunk's products for up to kRows tokens, in input order
@@ -56,18 +58,19 @@ template <class T>
 struct FloatFormat {
     static constexpr Index kWeightBytes = kChunk * kPanel * sizeof(T);
     static constexpr Index kInputBytes = kChunk * sizeof(float);
+    static constexpr int kBlockChunks = 1;
     static constexpr int kRows = kRegisters * 3 / 8, kTwoPanelRows = kRows / 2;
 
-    static void pack(const float* block, char* chunk) {
+    static void pack(const float* values, char* chunk) {
         for (int i = 0; i < kChunk * kPanel; i += kPanel)
-            store_pair(reinterpret_cast<T*>(chunk) + i, load(block + i), load(block + i + kLanes));
+            store_pair(reinterpret_cast<T*>(chunk) + i, load(values + i), load(values + i + kLanes));
     }
 
-    static void unpack(const char* chunk, float* block) {
+    static void unpack(const char* chunk, int, float* values) {
         for (int i = 0; i < kChunk * kPanel; i += kPanel) {
             Floats low, high;
             load_pair(reinterpret_cast<const T*>(chunk) + i, low, high);
-            store_pair(block + i, low, high);
+            store_pair(values + i, low, high);
         }
     }
 
@@ -76,15 +79,15 @@ struct FloatFormat {
     }
 
     template <int Rows, int Panels>
-    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, Index second_panel,
+    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
-        constexpr int kSteps = kPanel * sizeof(T) < 32 ? 8 : 4;  // at least two cache lines
+        constexpr int kAtOnce = kPanel * sizeof(T) < 32 ? 8 : 4;  // at least two cache lines
         const float* x = reinterpret_cast<const float*>(staged);
         HWSPEC_NO_UNROLL
-        for (const float* end = x + kChunk; x < end; x += kSteps, chunk += kSteps * kPanel * sizeof(T)) {
-            ahead.fetch<Panels * kSteps * kPanel * sizeof(T), Panels>();
+        for (const float* end = x + kChunk; x < end; x += kAtOnce, chunk += kAtOnce * kPanel * sizeof(T)) {
+            ahead.fetch<Panels * kAtOnce * kPanel * sizeof(T), Panels>();
             HWSPEC_UNROLL
-            for (int k = 0; k < kSteps; ++k) {
+            for (int k = 0; k < kAtOnce; ++k) {
                 HWSPEC_UNROLL
                 for (int p = 0; p < Panels; ++p) {
                     Floats low, high;

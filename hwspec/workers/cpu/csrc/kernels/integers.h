@@ -13,13 +13,14 @@ struct IntegerFormat {
     static constexpr Index kScales = kChunk * kInputWeights;
     static constexpr Index kWeightBytes = kScales + kPanel * sizeof(BFloat16);
     static constexpr Index kStart = kChunk + sizeof(float), kInputBytes = kStart + sizeof(std::int32_t);
+    static constexpr int kBlockChunks = 1;
     static constexpr int kRows = kRegisters > 16 ? 8 : 6, kTwoPanelRows = kLanes == 16 ? kRows : 3;
 
-    static void pack(const float* block, char* chunk) {
+    static void pack(const float* values, char* chunk) {
         Floats scales[2];
         for (int half = 0; half < 2; ++half) {
             Floats weights[kChunk], most = {}, poison = {};
-            for (int k = 0; k < kChunk; ++k) weights[k] = load(block + k * kPanel + half * kLanes);
+            for (int k = 0; k < kChunk; ++k) weights[k] = load(values + k * kPanel + half * kLanes);
             const Floats scale = Coding::prepare(weights), inverse = 1.0f / scale;
             for (const Floats weight : weights) {
                 most = larger(most, magnitude(weight));
@@ -39,18 +40,18 @@ struct IntegerFormat {
         store_pair(reinterpret_cast<BFloat16*>(chunk + kScales), scales[0], scales[1]);
     }
 
-    static void unpack(const char* chunk, float* block) {
+    static void unpack(const char* chunk, int, float* values) {
         Floats scales[2];
         load_pair(reinterpret_cast<const BFloat16*>(chunk + kScales), scales[0], scales[1]);
         for (int half = 0; half < 2; ++half) {
             Floats weights[kChunk];
             for (int k = 0; k < kChunk; ++k) {
                 const Words bytes = Words(Coding::get(chunk + k / 4 * 4 * kInputWeights, half));
-                const Ints values = Ints(((bytes >> k % 4 * 8) - Coding::kOffset) << 24) >> 24;
-                weights[k] = __builtin_convertvector(values, Floats);
+                const Ints steps = Ints(((bytes >> k % 4 * 8) - Coding::kOffset) << 24) >> 24;
+                weights[k] = __builtin_convertvector(steps, Floats);
             }
             Coding::restore(weights);
-            for (int k = 0; k < kChunk; ++k) store(block + k * kPanel + half * kLanes, weights[k] * scales[half]);
+            for (int k = 0; k < kChunk; ++k) store(values + k * kPanel + half * kLanes, weights[k] * scales[half]);
         }
     }
 
@@ -78,7 +79,7 @@ struct IntegerFormat {
     }
 
     template <int Rows, int Panels>
-    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, Index second_panel,
+    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
         ahead.fetch<Panels * kWeightBytes, Panels>();
         HWSPEC_UNROLL
@@ -117,13 +118,3 @@ struct IntegerFormat {
         }
     }
 };
-
-// Returns Op<the format's struct>::call(arguments...).
-template <template <class> class Op, class... Arguments>
-auto with_format(Format format, const Arguments&... arguments) {
-    if (format == Format::float32) return Op<FloatFormat<float>>::call(arguments...);
-    if (format == Format::bfloat16) return Op<BFloat16Format>::call(arguments...);
-    if (format == Format::float16) return Op<FloatFormat<Float16>>::call(arguments...);
-    if (format == Format::int8) return Op<IntegerFormat<Int8>>::call(arguments...);
-    return Op<IntegerFormat<Int4>>::call(arguments...);
-}

@@ -1,127 +1,72 @@
 // The matrix product. Each output is its bias plus its products in input order, however the work is cut up.
 
-constexpr Index kBlockChunks = 32;  // this much of a tile of tokens stays in L1 while panels pass over it
-constexpr Index kBlockPanels = 8;   // this many panels of that depth stay in L2 while tiles pass over them
+constexpr Index kSlabChunks = 32;  // this much of a tile of tokens stays in L1 while panels pass over it
+constexpr Index kSlabPanels = 8;   // this many panels of that depth stay in L2 while tiles pass over them
 
-// What a product prefetches. A position moves on by `per_chunk`, and the streams lie `apart` from there on.
-struct Lookahead {
-    static constexpr Index kNear = kLanes == 16 ? 8192 : 2048, kSpan = 32768;
-    std::uintptr_t position;
-    Index per_chunk, apart, step;
-    std::uintptr_t fold;  // in these low bits of the position, the streams move at half its pace
-
-    // For several panels: each a little way on.
-    static Lookahead several(const char* weights, Index chunk_bytes, Index apart, Index panels) {
-        return {std::uintptr_t(weights) + kNear / panels, chunk_bytes, apart, kLine, 0};
-    }
-
-    // For one panel: the next span of memory, as its two halves.
-    static Lookahead single(const char* weights, Index chunk_bytes) {
-        return {std::uintptr_t(weights) + kSpan, chunk_bytes, kSpan / 2, kLine, kSpan - 1};
-    }
-
-    // For one of several tiles: its share of both halves of a later run of chunks.
-    static Lookahead shared(const char* later, Index chunk_bytes, Index chunks, Index tile, Index tiles) {
-        const Index share = ceil_div(chunk_bytes / 2, tiles), apart = chunks * chunk_bytes / 2;
-        return {std::uintptr_t(later) + tile * share * chunks, share, apart, ceil_div(kLine, tiles), 0};
-    }
-
-    HWSPEC_INLINE Prefetcher next_chunk() {
-        const Prefetcher prefetcher{position - (position & fold) / 2, apart, step};
-        position += per_chunk;
-        return prefetcher;
-    }
-};
-
-// One register tile: some tokens times up to four panels, over some chunks.
-struct Product {
-    const char* weights;
-    Index chunks;
-    const char* staged;  // [chunks][rows] staged chunks
-    const float* start;  // what the sums start from
-    Index start_stride;
+// Some tokens times the rows of a matrix that are in one format. Several of these share the threads at once.
+struct Multiplication {
+    Matrix matrix;
+    const float* x;
+    const Index* rows;  // of `x`, one for each token; null for its first rows
+    Index tokens;
     float* out;
     Index out_stride;
-    Lookahead ahead;
-    Index second_weights, second_start, second_out;  // how far on these are for each further panel
-};
 
-template <class W, int Rows, int Panels>
-__attribute__((noinline)) void multiply(const Product& product) {
-    Floats sums[Rows][2 * Panels];
-    HWSPEC_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-        HWSPEC_UNROLL
-        for (int v = 0; v < 2 * Panels; ++v)
-            sums[r][v] = load(product.start + r * product.start_stride + v / 2 * product.second_start + v % 2 * kLanes);
-    }
-    const char *weights = product.weights, *staged = product.staged;
-    Lookahead ahead = product.ahead;
-    for (Index chunk = 0; chunk < product.chunks; ++chunk) {
-        W::template accumulate<Rows, Panels>(sums, weights, product.second_weights, staged, ahead.next_chunk());
-        weights += W::kWeightBytes;
-        staged += Rows * W::kInputBytes;
-    }
-    float* const out = product.out;
-    const Index stride = product.out_stride, second = product.second_out;
-    HWSPEC_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-        HWSPEC_UNROLL
-        for (int v = 0; v < 2 * Panels; ++v) store(out + r * stride + v / 2 * second + v % 2 * kLanes, sums[r][v]);
-    }
-}
+    // The format's plan for it.
+    Tiling tiles{0, 1};
+    Index chunks = 0, panels = 0, task_panels = 0, staged_bytes = 0;
+    void (*stage_tile)(const Multiplication&, Index tile) = nullptr;
+    void (*run_task)(const Multiplication&, Index task) = nullptr;
 
-template <class W, int Rows = W::kRows, int Panels = 1>
-void multiply_rows(int rows, const Product& product) {
-    if (rows == Rows) return multiply<W, Rows, Panels>(product);
-    if constexpr (Rows > 1) multiply_rows<W, Rows - 1, Panels>(rows, product);
-}
+    // Its place among the others.
+    char* staged = nullptr;
+    Index first_tile = 0, first_task = 0;
 
-// Copies tokens into [tile][chunk][row] order, so that a tile reads them as one stream whatever the row stride.
-template <class W>
-struct Stage {
-    const float* x;
-    Index inputs, chunks;
-    Tiling tiles;
-    char* staged;
-
-    void run(Index tile, int) const {
-        const Index first = tiles.start(tile), rows = tiles.size(tile);
-        char* to = staged + first * chunks * W::kInputBytes;
-        for (Index input = 0; input < inputs; input += kChunk)
-            for (Index r = 0; r < rows; ++r, to += W::kInputBytes)
-                W::stage(x + (first + r) * inputs + input, inputs - input, to);
+    bool stages_like(const Multiplication& other) const {
+        const bool same_form = matrix.format == other.matrix.format && matrix.order == other.matrix.order;
+        if (!same_form || x != other.x || tokens != other.tokens) return false;
+        return rows == other.rows || std::equal(rows, rows + tokens, other.rows);
     }
 };
 
 template <class W>
-struct Linear {
-    const Matrix& matrix;
-    Tiling tiles;
-    Index chunks, panels, task_panels;
-    const char* staged;
-    float* out;
-
-    static void call(int threads, const float* x, Index tokens, const Matrix& matrix, float* out) {
-        const Tiling tiles(tokens, W::kRows);
-        const Index chunks = ceil_div(matrix.inputs, kChunk), panels = ceil_div(matrix.outputs, kPanel);
-        char* staged = static_cast<char*>(scratch(tokens * chunks * W::kInputBytes));
-        const Stage<W> stage{x, matrix.inputs, chunks, tiles, staged};
-        launch(threads_for(tokens * matrix.inputs, threads), tiles.count, stage);
-
+struct Linear : Multiplication {
+    // `all_panels` counts those of the multiplications beside this one too.
+    static void call(Multiplication* job, int threads, Index all_panels) {
+        job->tiles = Tiling(job->tokens, W::kRows);
+        job->chunks = ceil_div(job->matrix.inputs, kChunk);
+        job->panels = ceil_div(job->matrix.outputs, kPanel);
+        job->staged_bytes = round_up(job->tokens * job->chunks * W::kInputBytes, kLine);
         // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
-        Index task_panels = std::clamp<Index>(panels / (16 * threads), 1, kBlockPanels);
+        job->task_panels = std::clamp<Index>(all_panels / (16 * threads), 1, kSlabPanels);
         // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
-        if (tiles.count == 1)
-            task_panels = tokens == 1 && panels >= 64 * threads ? 4 : tokens <= W::kTwoPanelRows ? 2 : 1;
-        threads = threads_for(tokens * matrix.inputs * panels, threads);
-        launch(threads, ceil_div(panels, task_panels), Linear{matrix, tiles, chunks, panels, task_panels, staged, out});
+        if (job->tiles.count == 1)
+            job->task_panels = job->tokens == 1 && all_panels >= 64 * threads ? 4 : job->tokens <= W::kTwoPanelRows ? 2 : 1;
+        job->stage_tile = stage;
+        job->run_task = run_task_of;
     }
 
-    void run(Index task, int) const {
+    // Copies tokens into [tile][chunk][row] order, so that a tile reads them as one stream whatever the row stride.
+    static void stage(const Multiplication& job, Index tile) {
+        const Index first = job.tiles.start(tile), count = job.tiles.size(tile), inputs = job.matrix.inputs;
+        const std::int32_t* const order = job.matrix.order;
+        for (Index token = first; token < first + count; ++token) {
+            const float* row = job.x + (job.rows ? job.rows[token] : token) * inputs;
+            char* to = job.staged + (first * job.chunks + token - first) * W::kInputBytes;
+            for (Index input = 0; input < inputs; input += kChunk, to += count * W::kInputBytes) {
+                float reordered[kChunk];
+                for (int k = 0; order && k < kChunk; ++k) reordered[k] = row[order[input + k]];
+                W::stage(order ? reordered : row + input, inputs - input, to);
+            }
+        }
+    }
+
+    static void run_task_of(const Multiplication& job, Index task) { Linear{job}.run(task); }
+
+    void run(Index task) const {
         if (tiles.count == 1) return run_streamed(task);
         const Index first = task * task_panels, end = std::min(panels, first + task_panels);
-        for (Index chunk = 0; chunk < chunks; chunk += kBlockChunks) run_block(first, end, chunk);
+        for (Index chunk = 0; chunk < chunks; chunk += kSlabChunks) run_slab(first, end, chunk);
     }
 
     // With one tile each weight is used once, and memory sets the pace. A task's panels come from equal parts of the
@@ -141,9 +86,9 @@ struct Linear {
             finish(locate(panel, 0, chunks, 0, tiles.rows), panel, int(tiles.rows));
     }
 
-    // Every tile passes over this block, and fetches its share of the next, so that memory is never idle or awaited.
-    void run_block(Index first, Index end, Index chunk) const {
-        const Index depth = std::min(kBlockChunks, chunks - chunk);
+    // Every tile passes over this slab, and fetches its share of the next, so that memory is never idle or awaited.
+    void run_slab(Index first, Index end, Index chunk) const {
+        const Index depth = std::min(kSlabChunks, chunks - chunk);
         const Index to_next = (chunk + depth < chunks ? depth : task_panels * chunks - chunk) * W::kWeightBytes;
         for (Index tile = 0; tile < tiles.count; ++tile) {
             const Index token = tiles.start(tile);
@@ -162,10 +107,10 @@ struct Linear {
         product.weights = matrix.data + (panel * chunks + chunk) * W::kWeightBytes;
         product.chunks = depth;
         product.staged = staged + (token * chunks + chunk * rows) * W::kInputBytes;
-        product.out = out + token * matrix.outputs + panel * kPanel;
-        product.out_stride = matrix.outputs;
+        product.out = out + token * out_stride + panel * kPanel;
+        product.out_stride = out_stride;
         product.start = chunk > 0 ? product.out : matrix.bias ? matrix.bias + panel * kPanel : zeros;
-        product.start_stride = chunk > 0 ? matrix.outputs : 0;
+        product.start_stride = chunk > 0 ? out_stride : 0;
         product.ahead = Lookahead::single(product.weights, W::kWeightBytes);
         return product;
     }
@@ -189,6 +134,67 @@ struct Linear {
     }
 };
 
+// Runs multiplications together: first all their staging, and then all their products.
+class Multiplier {
+public:
+    void add(const Matrix& matrix, const float* x, const Index* rows, Index tokens, float* out) {
+        const Index stride = matrix.all_outputs();
+        for (const Matrix* part = &matrix; part; out += part->outputs, part = part->below)
+            jobs_.push_back({*part, x, rows, tokens, out, stride});
+    }
+
+    void run(int threads) {
+        Index all_panels = 0, products = 0;
+        for (const Multiplication& job : jobs_) {
+            all_panels += ceil_div(job.matrix.outputs, kPanel);
+            products += job.tokens * job.matrix.inputs * ceil_div(job.matrix.outputs, kPanel);
+        }
+        Index bytes = 0, tasks = 0;
+        for (Multiplication& job : jobs_) {
+            with_format<Linear>(job.matrix.format, &job, threads, all_panels);
+            bytes += job.staged_bytes;
+            job.first_task = tasks;
+            tasks += ceil_div(job.panels, job.task_panels);
+        }
+        stage(threads, static_cast<char*>(scratch(bytes)));
+        launch(threads_for(products, threads), tasks, Tasks<&Multiplication::first_task, &Multiplication::run_task>{jobs_});
+        jobs_.clear();
+    }
+
+private:
+    // Hands each task to the last multiplication whose `First` is not above it.
+    template <auto First, auto Run>
+    struct Tasks {
+        const std::vector<Multiplication>& jobs;
+
+        static bool is_before(Index task, const Multiplication& job) { return task < job.*First; }
+
+        void run(Index task, int) const {
+            const Multiplication& job = std::upper_bound(jobs.begin(), jobs.end(), task, is_before)[-1];
+            (job.*Run)(job, task - job.*First);
+        }
+    };
+
+    // Of neighbours with the same tokens, the last stages them for all.
+    void stage(int threads, char* memory) {
+        Index tiles = 0, values = 0;
+        for (std::size_t i = 0; i < jobs_.size(); ++i) {
+            Multiplication& job = jobs_[i];
+            job.staged = memory;
+            job.first_tile = tiles;
+            if (i + 1 < jobs_.size() && job.stages_like(jobs_[i + 1])) continue;
+            memory += job.staged_bytes;
+            tiles += job.tiles.count;
+            values += job.tokens * job.matrix.inputs;
+        }
+        launch(threads_for(values, threads), tiles, Tasks<&Multiplication::first_tile, &Multiplication::stage_tile>{jobs_});
+    }
+
+    std::vector<Multiplication> jobs_;
+};
+
 void linear(int threads, const float* x, Index tokens, const Matrix& matrix, float* out) {
-    with_format<Linear>(matrix.format, threads, x, tokens, matrix, out);
+    Multiplier multiplier;
+    multiplier.add(matrix, x, nullptr, tokens, out);
+    multiplier.run(threads);
 }

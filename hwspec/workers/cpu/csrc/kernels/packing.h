@@ -27,8 +27,8 @@ HWSPEC_INLINE void transpose(Floats (&square)[kLanes]) {
 
 // One chunk of one panel of a weight, as [kChunk][kPanel] floats.
 template <class T>
-__attribute__((noinline)) void read_block(const void* const* rows, const Matrix& matrix, Index output, Index input,
-                                          float* block) {
+__attribute__((noinline)) void read_chunk(const void* const* rows, const Matrix& matrix, Index output, Index input,
+                                          float* values) {
     float lines[kPanel][kChunk];
     for (int j = 0; j < kPanel; ++j) {
         const Index count = output + j < matrix.outputs ? matrix.inputs - input : 0;
@@ -44,7 +44,7 @@ __attribute__((noinline)) void read_block(const void* const* rows, const Matrix&
             for (int i = 0; i < kLanes; ++i) square[i] = load(lines[j + i] + k);
             transpose(square);
             HWSPEC_UNROLL
-            for (int i = 0; i < kLanes; ++i) store(block + (k + i) * kPanel + j, square[i]);
+            for (int i = 0; i < kLanes; ++i) store(values + (k + i) * kPanel + j, square[i]);
         }
     }
 }
@@ -63,17 +63,39 @@ struct Pack {
     void run(Index panel, int) const {
         char* chunk = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
         for (Index input = 0; input < matrix.inputs; input += kChunk, chunk += W::kWeightBytes) {
-            float block[kChunk * kPanel];
-            if (type == Type::float32) read_block<float>(rows, matrix, panel * kPanel, input, block);
-            if (type == Type::bfloat16) read_block<BFloat16>(rows, matrix, panel * kPanel, input, block);
-            if (type == Type::float16) read_block<Float16>(rows, matrix, panel * kPanel, input, block);
-            W::pack(block, chunk);
+            float values[kChunk * kPanel];
+            if (type == Type::float32) read_chunk<float>(rows, matrix, panel * kPanel, input, values);
+            if (type == Type::bfloat16) read_chunk<BFloat16>(rows, matrix, panel * kPanel, input, values);
+            if (type == Type::float16) read_chunk<Float16>(rows, matrix, panel * kPanel, input, values);
+            W::pack(values, chunk);
         }
     }
 };
 
 void pack(int threads, const void* const* rows, Type type, const Matrix& matrix) {
-    with_format<Pack>(matrix.format, threads, rows, type, matrix);
+    with_own_format<Pack>(matrix.format, threads, rows, type, matrix);
+}
+
+template <class W>
+struct Repack {
+    const Stored& stored;
+    const Matrix& matrix;
+
+    static void call(int threads, const Stored& stored, const Matrix& matrix) {
+        threads = threads_for(matrix.outputs * matrix.inputs, threads);
+        launch(threads, ceil_div(matrix.outputs, kPanel), Repack{stored, matrix});
+    }
+
+    void run(Index panel, int) const {
+        const int width = int(std::min<Index>(kPanel, matrix.outputs - panel * kPanel));
+        char* to = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
+        for (Index block = 0; block < matrix.inputs / (W::kBlockChunks * kChunk); ++block)
+            W::repack(stored, matrix.inputs, panel * kPanel, width, block, to + block * W::kBlockChunks * W::kWeightBytes);
+    }
+};
+
+void repack(int threads, const Stored& stored, const Matrix& matrix) {
+    with_block_format<Repack>(matrix.format, threads, stored, matrix);
 }
 
 template <class W>
@@ -88,12 +110,13 @@ struct Embed {
 
     void run(Index token, int) const {
         const Index id = token_ids[token];
-        const char* chunk = table.data + id / kPanel * PanelBytes<W>::call(table.inputs);
-        for (Index input = 0; input < table.inputs; input += kChunk, chunk += W::kWeightBytes) {
-            float block[kChunk * kPanel];
-            W::unpack(chunk, block);
-            for (Index k = 0; k < kChunk && input + k < table.inputs; ++k)
-                out[token * table.inputs + input + k] = block[k * kPanel + id % kPanel];
+        const char* panel = table.data + id / kPanel * PanelBytes<W>::call(table.inputs);
+        for (Index chunk = 0; chunk * kChunk < table.inputs; ++chunk) {
+            float values[kChunk * kPanel];
+            const int place = chunk % W::kBlockChunks;
+            W::unpack(panel + (chunk - place) * W::kWeightBytes, place, values);
+            for (Index k = 0, column = chunk * kChunk; k < kChunk && column < table.inputs; ++k, ++column)
+                out[token * table.inputs + (table.order ? table.order[column] : column)] = values[k * kPanel + id % kPanel];
         }
     }
 };

@@ -6,22 +6,23 @@
 struct BFloat16Format {
     static constexpr Index kWeightBytes = kChunk * kPanel * sizeof(BFloat16);
     static constexpr Index kInputBytes = kChunk * sizeof(BFloat16);
+    static constexpr int kBlockChunks = 1;
     static constexpr int kRows = kRegisters * 3 / 8, kTwoPanelRows = kRows / 2;
 
-    static void pack(const float* block, char* chunk) {
+    static void pack(const float* values, char* chunk) {
         BFloat16* to = reinterpret_cast<BFloat16*>(chunk);
         for (int k = 0; k < kChunk * kPanel; k += 2 * kPanel)
             for (int j = 0; j < kPanel; j += kLanes)
-                store_pair(to + k + 2 * j, load(block + k + j), load(block + k + kPanel + j));
+                store_pair(to + k + 2 * j, load(values + k + j), load(values + k + kPanel + j));
     }
 
-    static void unpack(const char* chunk, float* block) {
+    static void unpack(const char* chunk, int, float* values) {
         for (int k = 0; k < kChunk * kPanel; k += 2 * kPanel) {
             for (int j = 0; j < kPanel; j += kLanes) {
                 Floats even, odd;
                 load_pair(reinterpret_cast<const BFloat16*>(chunk) + k + 2 * j, even, odd);
-                store(block + k + j, even);
-                store(block + k + kPanel + j, odd);
+                store(values + k + j, even);
+                store(values + k + kPanel + j, odd);
             }
         }
     }
@@ -31,7 +32,7 @@ struct BFloat16Format {
     }
 
     template <int Rows, int Panels>
-    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, Index second_panel,
+    static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
         constexpr Index kPairBytes = 2 * sizeof(BFloat16), kStepBytes = kPanel * kPairBytes;
         HWSPEC_NO_UNROLL
