@@ -4,7 +4,9 @@ from numpy.typing import NDArray
 
 _Array: TypeAlias = NDArray[Any]
 _Norm: TypeAlias = tuple[_Array, float]
-_Heads: TypeAlias = tuple[int, int, int, int | None, _Norm | None, _Norm | None, float | None, float | None, _Array | None]
+_Heads: TypeAlias = tuple[
+    int, int, int, int | None, _Norm | None, _Norm | None, float | None, float | None, _Array | None
+]
 _Stored: TypeAlias = tuple[_Array | None, ...]
 _Experts: TypeAlias = tuple[tuple[Matrix, ...], tuple[Matrix, ...], int, bool, tuple[float, float] | None]
 

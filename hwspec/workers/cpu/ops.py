@@ -193,7 +193,9 @@ class KernelOps(Ops):
     def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         launch = self._launch(x.shape[0])
         out = launch.output(x.shape[-1])
-        launch.program.experts(launch.buffer(x), launch.buffer(router_logits), native_experts(experts), launch.buffer(out))
+        launch.program.experts(
+            launch.buffer(x), launch.buffer(router_logits), native_experts(experts), launch.buffer(out)
+        )
         launch.finish()
         return out
 

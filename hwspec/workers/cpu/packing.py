@@ -48,7 +48,9 @@ def repacked(device: native.Device, run: Sequence[Packed], bias: Tensor | None) 
         for name in ("scales", "zeros"):
             arrays[name] = np.repeat(arrays[name], packing.block_size // block_size, axis=1)  # type: ignore[arg-type]
     stored = (*arrays.values(), None if order is None else as_dense(order))
-    return native.Matrix.from_stored(device, str(kernel_format(packing)), stored, None if bias is None else as_floats(bias))
+    return native.Matrix.from_stored(
+        device, str(kernel_format(packing)), stored, None if bias is None else as_floats(bias)
+    )
 
 
 def _four_bit_block(packing: Packing) -> int | None:

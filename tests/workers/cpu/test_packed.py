@@ -39,7 +39,9 @@ def weights(packing, outputs=OUTPUTS, inputs=INPUTS, seed=0):
 def whole_bytes(tokens, inputs=INPUTS):
     """Inputs that rounding to bytes leaves as they are, however they are grouped: each is one of two extremes."""
     generator = torch.Generator().manual_seed(1)
-    return (torch.randint(2, (tokens, inputs), generator=generator) * 2 - 1) * torch.rand(tokens, 1, generator=generator)
+    return (torch.randint(2, (tokens, inputs), generator=generator) * 2 - 1) * torch.rand(
+        tokens, 1, generator=generator
+    )
 
 
 def rounded(x, order):
