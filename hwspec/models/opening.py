@@ -15,12 +15,12 @@ from hwspec.models.weights.finding import has_weights
 from hwspec.models.weights.tensors import Tensors
 from hwspec.source import Source, read_json
 from hwspec.source.adapter import adapter_base
-from hwspec.source.gguf.naming import is_gguf
+from hwspec.source.gguf.finding import holds_gguf
 
 
 def read_model(source: Source, model_impl: str = "auto") -> ModelSpec:
     """The model's spec. Of a model in transformers' files, this downloads no weights."""
-    if is_gguf(source.name):
+    if holds_gguf(source):
         return read_gguf_spec(source, model_impl)
     base = adapter_base(source)
     full = base or source
@@ -30,14 +30,14 @@ def read_model(source: Source, model_impl: str = "auto") -> ModelSpec:
 
 def read_config(source: Source) -> dict[str, Any]:
     """What the model's config.json holds, or would hold if it had one."""
-    if is_gguf(source.name):
+    if holds_gguf(source):
         return read_gguf_config(source)
     return read_json((adapter_base(source) or source).fetch("config.json") / "config.json")
 
 
 def open_checkpoint(source: Source) -> Tensors:
     """Download the model's weights, and check their files' headers."""
-    if is_gguf(source.name):
+    if holds_gguf(source):
         return open_gguf(source)
     base = adapter_base(source)
     tensors = unquantized(Checkpoint(base or source))
@@ -46,7 +46,7 @@ def open_checkpoint(source: Source) -> Tensors:
 
 def has_local_weights(source: Source) -> bool:
     """Whether `open_checkpoint` has weights to open, and would download none."""
-    if is_gguf(source.name):
+    if holds_gguf(source):
         return True  # Reading its spec took the whole file.
     full = adapter_base(source) or source
     return all(Path(each.name).expanduser().is_dir() for each in (source, full)) and has_weights(full)

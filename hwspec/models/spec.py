@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class ModelSpec:
 
     `layers` describes each layer, and `features` lists what a backend must implement to get the model right.
     """
+
+    can_split: ClassVar[bool] = True  # over several ranks
 
     vocab_size: int
     hidden_size: int

@@ -61,6 +61,8 @@ FIELDS = {
     "per_layer_config": [{"1": {"rms_norm_eps": 0.5}}],
     "attention_chunk_size": [4],
     "clip_qkv": [0.5],
+    "num_experts_per_tok": [1, 4],
+    "norm_topk_prob": [True, False],
     "pretraining_tp": [2],
     "attention_dropout": [0.5],
     "pad_token_id": [5, -1],
@@ -166,7 +168,7 @@ class Checkpoint:
         self._note(f"drop {name}", _ending(name))
 
     def add_tensor(self, random):
-        layers = next(name for name in self.tensors if ".mlp.down" in name)
+        layers = next(name for name in self.tensors if ".self_attn.o_proj" in name)
         ending, size = random.choice(list(EXTRA_TENSORS.items()))
         name = f"{layers.partition('layers.')[0]}layers.{random.randrange(3)}.{ending}"
         name = random.choice([name, name, name, "lm_head.bias", "score.weight", "model.embed_positions.weight"])

@@ -15,7 +15,6 @@ from random import Random
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from hwspec import InvalidInputError, WorkerConfig
 from hwspec.models.families.registry import BASIC_FAMILIES
@@ -26,7 +25,7 @@ from tests.models.mutations import FULL, HARMLESS, RISKY, Checkpoint
 
 NUM_SEEDS = int(os.environ.get("HWSPEC_CHECKPOINT_SEEDS", "15"))
 TEXT = tiny.prompt(24)["prompt_token_ids"]
-HARMLESS_EXTRA = re.compile(r"vision_tower|multi_modal_projector|mtp\.|inv_freq")
+HARMLESS_EXTRA = re.compile(r"vision_tower|vision_model|connector|multi_modal_projector|mtp\.|inv_freq")
 BASIC_FIELDS = {"mistral": {"sliding_window": 7}, "qwen3": {"head_dim": 16, "rope_theta": 1e6}}
 # A refusal may name what a changed field contradicts: the tensors, or a field that depends on it.
 ALSO_NAMED = {
@@ -78,8 +77,12 @@ def reference(checkpoint, folder):
         # transformers would lose the first of the two blocks, and rope_theta with it.
         kind = added.get("rope_type", added.get("type", rope.get("rope_type", "default")))
         checkpoint.text_config["rope_scaling"] = rope | added | {"rope_type": kind, "type": kind}
-    model, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint.save(folder, "utf-8"), dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    model, report = tiny.auto_class(checkpoint.config.get("model_type")).from_pretrained(
+        checkpoint.save(folder, "utf-8"),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     unmatched = [
         name for name in {*report["missing_keys"], *report["unexpected_keys"]} if not HARMLESS_EXTRA.search(name)

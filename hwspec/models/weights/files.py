@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -26,6 +27,9 @@ _FLOAT_NAMES = {
     torch.float8_e5m2: "F8_E5M2",
 }
 FLOATS = tuple(_FLOAT_NAMES.values())
+_DTYPES = {name: dtype for dtype, name in _FLOAT_NAMES.items()} | {"F8_E8M0": torch.float8_e8m0fnu, "BOOL": torch.bool}
+_DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
 
 
 class Header(NamedTuple):
@@ -46,22 +50,35 @@ def open_file(path: Path) -> WeightsFile:
 
 
 class _Safetensors:
+    """The header is parsed here, once. `safe_open` takes 0.1 s for that of a quantized model with many experts."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._opened() as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            self.headers = {name: Header(tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
+        with self._reporting_damage(), safe_open(path, framework="pt"), path.open("rb") as file:  # It checks offsets.
+            header_size = int.from_bytes(file.read(8), "little")
+            self._listed = json.loads(file.read(header_size))
+            self._data_start, self._size = 8 + header_size, path.stat().st_size
+        self._listed.pop("__metadata__", None)
+        self.headers = {
+            name: Header(tuple(each["shape"]), each["dtype"]) for name, each in sorted(self._listed.items())
+        }
 
     def read(self, name: str, *part: int | slice) -> Tensor:
+        (shape, dtype_name), (start, stop) = self.headers[name], self._listed[name]["data_offsets"]
+        if (dtype := _DTYPES.get(dtype_name)) is None:
+            raise InvalidInputError(f"{name!r} in {self.path} is {dtype_name}, which cannot be read")
         # A mapped file counts as resident memory for as long as it is open, so each tensor gets its own mapping.
-        with self._opened() as file:
-            return file.get_slice(name)[part].contiguous() if part else file.get_tensor(name)
+        with self._reporting_damage():
+            mapped = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self._size)
+        own = mapped[self._data_start + start : self._data_start + stop]
+        if own.data_ptr() % dtype.itemsize:
+            own = own.clone()
+        return torch.empty(0, dtype=dtype, device="cpu").set_(own).view(shape)[part].contiguous()
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _reporting_damage(self) -> Iterator[None]:
         try:
-            with safe_open(self.path, framework="pt") as file:
-                yield file
+            yield
         except Exception as error:  # safetensors, torch and the system each have their own
             raise _unreadable(self.path, error, f"is damaged or cut off; download it again ({error})") from None
 

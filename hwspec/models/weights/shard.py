@@ -18,6 +18,8 @@ from hwspec.ops.packed import Packed, Packing, Weight, expanded
 
 def why_indivisible(spec: ModelSpec, size: int) -> str | None:
     """Why a model cannot be split over `size` ranks, or None if it can."""
+    if size > 1 and not spec.can_split:
+        return "it runs through transformers' code, which has no tensor parallelism"
     if spec.num_heads % size:
         return f"its {spec.num_heads} attention heads do not divide by {size}"
     if spec.num_kv_heads % size and size % spec.num_kv_heads:
