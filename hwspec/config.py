@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
@@ -24,6 +25,8 @@ GIB = 2**30
 MAX_GIB = 2**20
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# vLLM's values of `quantization` and `load_format` that say how a model's files are stored.
+_STORED_FORMATS = re.compile(r"(awq|gptq)(_marlin)?|compressed.tensors|(fbgemm_)?fp8|mxfp4|moe_wna16|gguf")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,8 @@ class WorkerConfig(Options):
         dtype = str(self.dtype).removeprefix("torch.")
         self._set("dtype", _DTYPE_ALIASES.get(dtype, dtype))
         self._check_choice("dtype", "auto", *DTYPES)
+        for name in ("quantization", "load_format"):
+            _refuse_stored_format(name, getattr(self, name))
         self._check_choice("quantization", None, *QUANTIZATIONS)
         if self.load_format in ("safetensors", "hf"):  # vLLM's names for what "auto" prefers
             self._set("load_format", "auto")
@@ -171,6 +176,14 @@ def device_bytes(name: str, gib: object) -> int:
     if isinstance(gib, bool) or not isinstance(gib, Real) or not 0 < float(gib) <= MAX_GIB:
         raise refusal(name, f"a number of GiB above 0 and at most {MAX_GIB}", gib)
     return int(float(gib) * GIB)
+
+
+def _refuse_stored_format(name: str, value: object) -> None:
+    if isinstance(value, str) and _STORED_FORMATS.fullmatch(value.lower()):
+        raise InvalidInputError(
+            f"leave out {name}={value!r}: hwspec finds a quantized model's format from its files. To quantize a "
+            f"16-bit model while it loads, give quantization={' or '.join(map(repr, QUANTIZATIONS))}"
+        )
 
 
 def _text(name: str, value: object) -> str:

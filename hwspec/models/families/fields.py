@@ -28,12 +28,15 @@ _SIZE_LIMITS = {
 }
 # With any of these, transformers computes something that no family here does.
 _UNSUPPORTED = {
-    "quantization_config": "pre-quantized checkpoints are not supported; use the 16-bit one",
     "per_layer_config": "layers with configs of their own are not supported",
     "configuration_files": "a config that points to others is not supported; put one of those in its place",
 }
-# Only classifiers read these, and transformers would build a table of that many labels.
-_IGNORED = ("num_labels", "id2label", "label2id")
+_IGNORED = (
+    # Only classifiers read these, and transformers would build a table of that many labels.
+    *("num_labels", "id2label", "label2id"),
+    # `formats/quantized` reads these. The model is the same without them.
+    *("quantization_config", "compression_config"),
+)
 # Tools in other languages write 30.0 as 30, which transformers rejects in these.
 _FLOATS = ("rms_norm_eps", "initializer_range", "attn_logit_softcapping", "final_logit_softcapping")
 _FLOAT32 = torch.finfo(torch.float32)

@@ -54,6 +54,8 @@ class HeadConfig:
             raise self._refusal("speculators_model_type", " or ".join(map(repr, HEAD_METHODS)), kind)
         if (scale := self._get("logit_scale")) not in (None, 1):
             raise self._refusal("logit_scale", "1", scale)
+        if self._raw.get("quantization_config"):
+            raise InvalidInputError(f"{self._path} has quantization_config: a quantized EAGLE head is not supported")
         if self.flag("norm_before_fc") and self.flag("fc_norm"):
             raise InvalidInputError(f"{self._path}: norm_before_fc and fc_norm exclude each other")
 

@@ -1,0 +1,80 @@
+"""Matching the names of modules against the names and regular expressions in a `quantization_config`."""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hwspec.errors import InvalidInputError
+
+MAX_PATTERN_LENGTH = 2**12
+MAX_REPEATS = 2**12  # the product of a pattern's counts, as in "x{3}", which compiling writes out
+MAX_MATCHING_SECONDS = 5.0  # of CPU time, for all of one config's patterns
+
+_COUNT = re.compile(r"\{(\d+)")
+_PATTERN_SIGNS = frozenset("*\\[(|^$+?")
+
+
+class Patterns:
+    """A config's regular expressions. They share a time limit, since a careless one can backtrack for years."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._compiled: dict[str, Any] = {}
+        self._seconds_left = MAX_MATCHING_SECONDS
+
+    def match(self, pattern: str, names: Iterable[str]) -> bool:
+        """Whether the pattern matches the start of one of the names."""
+        start = time.thread_time()
+        try:
+            compiled = self._compiled.get(pattern) or self._compile(pattern)
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            return any(compiled.match(name, timeout=self._seconds_left) for name in names)
+        except TimeoutError:
+            raise self._error(pattern, f"takes more than {MAX_MATCHING_SECONDS:g} seconds to match") from None
+        finally:
+            self._seconds_left -= time.thread_time() - start
+
+    def _compile(self, pattern: str) -> Any:
+        import regex  # type: ignore[import-untyped]  # Unlike `re`, it can stop a match.
+
+        if len(pattern) > MAX_PATTERN_LENGTH:
+            raise self._error(pattern, f"has more than {MAX_PATTERN_LENGTH} characters")
+        if math.prod(max(int(count), 1) for count in _COUNT.findall(pattern)) > MAX_REPEATS:
+            raise self._error(pattern, f"repeats more than {MAX_REPEATS} times")
+        try:
+            re.compile(pattern)  # The writers use `re`, so its syntax is all that a pattern needs.
+            return self._compiled.setdefault(pattern, regex.compile(pattern))
+        except (re.error, regex.error, RecursionError, OverflowError) as error:
+            raise self._error(pattern, f"is not a regular expression ({error!r})") from None
+
+    def _error(self, pattern: str, fault: str) -> InvalidInputError:
+        return InvalidInputError(f"{self._where} has the pattern {reprlib.repr(pattern)}, which {fault}")
+
+
+class ModuleList:
+    """A list such as `modules_to_not_convert`. An entry is some whole parts of a module's name, or a pattern.
+
+    So "mlp.gate" covers "model.layers.0.mlp.gate" but not "model.layers.0.mlp.gate_proj".
+    """
+
+    def __init__(self, entries: Sequence[str], patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._plain = {entry.strip(".") for entry in entries if _PATTERN_SIGNS.isdisjoint(entry)}
+        # A leading star is a shell's wildcard, which some writers use.
+        self._others = [re.sub(r"^\*", ".*", entry) for entry in entries if not _PATTERN_SIGNS.isdisjoint(entry)]
+
+    def covers(self, names: Sequence[str]) -> bool:
+        if any(not self._plain.isdisjoint(_runs_of_parts(name)) for name in names):
+            return True
+        return any(self._patterns.match(rf"(?:{pattern})(?:(?<=\.)|\.|$)", names) for pattern in self._others)
+
+
+def _runs_of_parts(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop)]
