@@ -88,7 +88,7 @@ def test_tied_embeddings_are_held_once(tmp_path, stored):
         ({"architectures": ["LlamaForSequenceClassification"]}, "not supported"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "RoPE kind 'spiral'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "says 'awq', but checkpoint .* has no tensor in that format"),
+        ({"quantization_config": {"quant_method": "awq"}}, "says 'awq', but .* has no tensor in that format"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "hidden_size"),

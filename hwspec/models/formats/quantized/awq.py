@@ -7,10 +7,10 @@ from torch import Tensor
 from hwspec.models.formats.quantized.bits import covering, unpack
 from hwspec.models.formats.quantized.fields import Fields
 from hwspec.models.formats.quantized.gptq import RECORDED_FIELDS, name_of_weight, read_autoround_fields
-from hwspec.models.formats.quantized.matrix import Grid, Matrix, Shape, Stack
+from hwspec.models.formats.quantized.matrix import Found, Grid, Matrix, Shape, Stack
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 
 _BITS = 4
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # where in a word each of its eight outputs is
@@ -43,8 +43,8 @@ class Awq(Method):
     def matrix_name(self, stored: str, entry: Entry) -> str | None:
         return name_of_weight(stored)
 
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
-        return _AwqMatrix(checkpoint, name, scheme)
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
+        return _AwqMatrix(found, scheme)
 
 
 class _AwqMatrix(Matrix):

@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.formats.quantized.fields import MAX_NAMES, Fields
-from hwspec.models.formats.quantized.matrix import Matrix
+from hwspec.models.formats.quantized.matrix import Found, Matrix
 from hwspec.models.formats.quantized.method import MAX_SCHEMES, Method, Module
 from hwspec.models.formats.quantized.mxfp4 import MXFP4, Mxfp4Matrix
 from hwspec.models.formats.quantized.scaled import PackedMatrix, ScaledMatrix, name_of_matrix
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 
 _FORMATS = (
     "pack-quantized",
@@ -78,11 +78,11 @@ class CompressedTensors(Method):
     def matrix_name(self, stored: str, entry: Entry) -> str | None:
         return name_of_matrix(stored, entry)
 
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
         if scheme == MXFP4:
-            return Mxfp4Matrix(checkpoint, name, scheme)
-        is_packed = not scheme.is_float and name not in checkpoint.entries
-        return (PackedMatrix if is_packed else ScaledMatrix)(checkpoint, name, scheme)
+            return Mxfp4Matrix(found, scheme)
+        is_packed = not scheme.is_float and found.name not in found.checkpoint.entries
+        return (PackedMatrix if is_packed else ScaledMatrix)(found, scheme)
 
 
 def _patterns_among(targets: Collection[str]) -> list[str]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from hwspec.models.formats.quantized.fields import Fields
-from hwspec.models.formats.quantized.matrix import Matrix
+from hwspec.models.formats.quantized.matrix import Found, Matrix
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scaled import ScaledMatrix, name_of_matrix
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 
 # Without `weight_block_size`, each writer means one of these, and the shape of the scales tells which.
 _UNSTATED_GROUPS = ((None, None), (1, None), (128, 128))
@@ -38,5 +38,5 @@ class Fp8(Method):
     def matrix_name(self, stored: str, entry: Entry) -> str | None:
         return name_of_matrix(stored, entry)
 
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
-        return ScaledMatrix(checkpoint, name, scheme)
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
+        return ScaledMatrix(found, scheme)

@@ -9,10 +9,10 @@ from torch import Tensor
 from hwspec.errors import InvalidInputError
 from hwspec.models.formats.quantized.bits import covering, unpack, word_count
 from hwspec.models.formats.quantized.fields import MAX_NAMES, Fields
-from hwspec.models.formats.quantized.matrix import Grid, Matrix, Shape, Stack
+from hwspec.models.formats.quantized.matrix import Found, Grid, Matrix, Shape, Stack
 from hwspec.models.formats.quantized.method import MAX_SCHEMES, Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 
 # The settings of the search for good integers, and the choices of kernels. AWQ's writers record the same ones.
 RECORDED_FIELDS = (
@@ -79,8 +79,8 @@ class Gptq(Method):
     def matrix_name(self, stored: str, entry: Entry) -> str | None:
         return name_of_weight(stored)
 
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
-        return _GptqMatrix(checkpoint, name, scheme, self)
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
+        return _GptqMatrix(found, scheme, self)
 
 
 def name_of_weight(stored: str) -> str | None:
@@ -109,11 +109,11 @@ def _scheme(fields: Fields, default: Scheme) -> Scheme:
 class _GptqMatrix(Matrix):
     """`qweight` is [inputs, outputs], packed along the inputs. `qzeros` is [groups, outputs], packed along those."""
 
-    def __init__(self, checkpoint: Tensors, name: str, scheme: Scheme, method: Gptq) -> None:
-        self._method, module = method, name.removesuffix(".weight")
+    def __init__(self, found: Found, scheme: Scheme, method: Gptq) -> None:
+        self._method, module = method, found.name.removesuffix(".weight")
         self._weights, self._zeros, self._scales = f"{module}.qweight", f"{module}.qzeros", f"{module}.scales"
         self._index = f"{module}.g_idx"
-        super().__init__(checkpoint, name, scheme)
+        super().__init__(found, scheme)
 
     def _check(self) -> Shape:
         bits = self.scheme.bits

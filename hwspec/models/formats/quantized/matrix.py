@@ -24,6 +24,14 @@ EXPONENTS = ("U8", "F8_E8M0")
 _PICKLED_DTYPES = {"torch.int64": "I64", "torch.int32": "I32", "torch.int8": "I8", "torch.uint8": "U8"}
 
 
+class Found(NamedTuple):
+    """A quantized matrix, before its tensors are checked."""
+
+    checkpoint: Tensors
+    name: str  # that it would have if it were not quantized
+    stored: str  # the tensor that gave it away
+
+
 class Grid(NamedTuple):
     """What the groups of some outputs share."""
 
@@ -34,10 +42,10 @@ class Grid(NamedTuple):
 class Matrix(ABC):
     """A subclass checks its tensors' headers, and reads their numbers and scales. This class does the arithmetic."""
 
-    def __init__(self, checkpoint: Tensors, name: str, scheme: Scheme) -> None:
-        self.name, self.scheme = name, scheme  # the name is the one that it would have if it were not quantized
+    def __init__(self, found: Found, scheme: Scheme) -> None:
+        self._checkpoint, self.name, self._found_by = found
+        self.scheme = scheme
         self.stored: dict[str, Entry] = {}  # the tensors that it stands for
-        self._checkpoint = checkpoint
         self._group_index: str | None = None  # the tensor with each input's group, unless they are in order
         self._has_even_groups = True
         *self._stack_shape, self._outputs, self._inputs = self._check()
@@ -147,9 +155,7 @@ class Matrix(ABC):
     def _expect(self, name: str, dtypes: Collection[str], *shapes: Shape, ranks: Collection[int] = ()) -> Shape:
         """Claim a stored tensor, and return its shape. That must be one of `shapes`, or have one of `ranks`."""
         if not self._has(name):
-            beside = next(iter(self.stored), None)
-            where = f" beside {beside!r} in {self.stored[beside].file}" if beside else ""
-            raise InvalidInputError(f"checkpoint {self._checkpoint.name!r} has no tensor {name!r}{where}")
+            raise self._error(self._found_by, f"is part of a quantized matrix, but there is no tensor {name!r}")
         entry = self.stored[name] = self._checkpoint.entries[name]
         if dtype_of(entry) not in dtypes:
             raise self._error(name, f"is {dtype_of(entry)}; quantization_config implies {' or '.join(dtypes)}")

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from hwspec.models.formats.quantized.fields import Fields
-from hwspec.models.formats.quantized.matrix import Matrix
+from hwspec.models.formats.quantized.matrix import Found, Matrix
 from hwspec.models.formats.quantized.patterns import ModuleList, Patterns
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 
 MAX_SCHEMES = 64  # different ones in a config
 
@@ -64,7 +64,7 @@ class Method(ABC):
         """If a stored tensor shows that a matrix is quantized, the name that the matrix would have otherwise."""
 
     @abstractmethod
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
         """Raises if the stored tensors do not fit the scheme."""
 
     def _module_list(self, fields: Fields, *names: str) -> ModuleList:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from hwspec.models.formats.quantized.bits import unpack
 from hwspec.models.formats.quantized.fields import Fields
-from hwspec.models.formats.quantized.matrix import EXPONENTS, Grid, Matrix, Shape, Stack
+from hwspec.models.formats.quantized.matrix import EXPONENTS, Found, Grid, Matrix, Shape, Stack
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
-from hwspec.models.weights.tensors import Entry, Tensors
+from hwspec.models.weights.tensors import Entry
 from hwspec.ops.packed import Weight, expanded
 
 _GROUP = 32
@@ -34,8 +34,8 @@ class Mxfp4(Method):
     def matrix_name(self, stored: str, entry: Entry) -> str | None:
         return stored.rpartition("_")[0] if stored.endswith(("_proj_blocks", "_proj_scales")) else None
 
-    def matrix(self, checkpoint: Tensors, name: str, scheme: Scheme) -> Matrix:
-        return _StackedExperts(checkpoint, name, scheme)
+    def matrix(self, found: Found, scheme: Scheme) -> Matrix:
+        return _StackedExperts(found, scheme)
 
 
 class Mxfp4Matrix(Matrix):

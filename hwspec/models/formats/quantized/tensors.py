@@ -6,7 +6,7 @@ import re
 import reprlib
 
 from hwspec.errors import InvalidInputError
-from hwspec.models.formats.quantized.matrix import Matrix
+from hwspec.models.formats.quantized.matrix import Found, Matrix
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
 from hwspec.models.weights.tensors import Tensors
@@ -24,8 +24,8 @@ class QuantizedTensors(Tensors):
     def __init__(self, checkpoint: Tensors, method: Method) -> None:
         self.name, self.config = checkpoint.name, checkpoint.config
         self._checkpoint, self._method = checkpoint, method
-        names = dict.fromkeys(method.matrix_name(stored, entry) for stored, entry in checkpoint.entries.items())
-        self._matrices = {name: self._matrix(name) for name in names if name}
+        names = {method.matrix_name(stored, entry): stored for stored, entry in checkpoint.entries.items()}
+        self._matrices = {name: self._matrix(Found(checkpoint, name, stored)) for name, stored in names.items() if name}
         if method.schemes and not self._matrices:
             raise InvalidInputError(
                 f"{method.where} says {method.name!r}, but checkpoint {self.name!r} has no tensor in that format; if "
@@ -43,14 +43,14 @@ class QuantizedTensors(Tensors):
     def read(self, name: str, *part: int | slice) -> Weight:
         return self._matrices[name].read(*part) if name in self._matrices else self._checkpoint.read(name, *part)
 
-    def _matrix(self, name: str) -> Matrix:
+    def _matrix(self, found: Found) -> Matrix:
         """Shapes choose among the config's schemes before names do: a config may know a module by an older name."""
-        method = self._method
+        method, name = self._method, found.name
         fitting: dict[Scheme | None, Matrix] = {}
         errors: dict[Scheme | None, InvalidInputError] = {}
         for scheme in method.schemes:
             try:
-                fitting[scheme] = method.matrix(self._checkpoint, name, scheme)
+                fitting[scheme] = method.matrix(found, scheme)
             except InvalidInputError as error:
                 errors[scheme] = error
         if len(fitting) == 1:

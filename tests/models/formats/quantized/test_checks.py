@@ -152,7 +152,7 @@ def test_a_pattern_that_backtracks_without_end_is_stopped(changed, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "fields", "tensors", "message"),
     [
-        ("awq", {}, {"scales": None}, r"no tensor '.*up_proj\.scales' beside"),
+        ("awq", {}, {"scales": None}, r"no tensor '.*up_proj\.scales'"),
         ("awq", {}, {"qweight": None}, "no tensor .*qweight"),
         ("awq", {}, {"weight": torch.ones(96, 64)}, "also stored quantized"),
         ("awq", {}, {"qweight": torch.Tensor.float}, "qweight.* is F32; quantization_config implies I32"),
@@ -201,14 +201,21 @@ def test_tensors_that_do_not_fit_are_refused_with_the_file(changed, kind, fields
         ("gptq", {"desc_act": True, "static_groups": True}, {"g_idx": None}, None),
         ("gptq", {"act_bits": 8}, {}, "(act_bits)"),
         ("reordered", {"desc_act": False}, {}, None),
-        ("compressed", {"sparsity_config": {"format": "dense"}, "transform_config": transform("weight_input")}, {}, None),
+        (
+            "compressed",
+            {"sparsity_config": {"format": "dense"}, "transform_config": transform("weight_input")},
+            {},
+            None,
+        ),
         ("compressed", {"config_groups/group_0/input_activations": EIGHT_BITS}, {}, "(input_activations)"),
         ("compressed", {"kv_cache_scheme": EIGHT_BITS}, {"k_scale": torch.ones(1)}, "(kv_cache_scheme)"),
         ("compressed", {}, {"input_scale": torch.ones(1)}, "(its stored scales)"),
         ("fp8", {}, {}, "Only its weights are quantized here"),
     ],
 )
-def test_what_leaves_the_weights_alone_loads_and_any_difference_has_a_notice(changed, written, kind, fields, tensors, notice):
+def test_what_leaves_the_weights_alone_loads_and_any_difference_has_a_notice(
+    changed, written, kind, fields, tensors, notice
+):
     folder = changed(kind, fields, **tensors)
     assert_same_weights(folder, written(kind)[1])
     found = open_checkpoint(Source(str(folder))).notice
@@ -227,7 +234,9 @@ def test_groups_of_unequal_size_are_expanded_by_their_index(changed, written):
 def test_a_scale_for_each_output_is_repeated_so_that_a_rank_keeps_whole_blocks(tmp_path):
     model = tiny.make_model(num_hidden_layers=1, intermediate_size=512)
     tensors = open_checkpoint(Source(writers.write(tmp_path, model, *writers.gptq(size=-1), ".*down_proj.*")[0]))
-    assert tensors.read("model.layers.0.mlp.down_proj.weight", slice(None), slice(256, 512)).packing == Packing.four_bit(128)
+    assert tensors.read(
+        "model.layers.0.mlp.down_proj.weight", slice(None), slice(256, 512)
+    ).packing == Packing.four_bit(128)
 
 
 def test_autogptqs_biases_of_zeros_are_left_out_but_no_others(changed, written):

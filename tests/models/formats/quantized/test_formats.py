@@ -180,7 +180,7 @@ def test_logits_equal_transformers_on_one_rank_and_on_two(written, case):
 def test_transformers_reads_the_same_weights_from_the_quantized_files(written, case):
     """This checks the tests' own writers."""
     quantized, plain = (AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in written(case))
-    assert torch.equal(transformers_logits(quantized.float(), TEXT), transformers_logits(plain, TEXT))
+    assert torch.equal(transformers_logits(quantized, TEXT), transformers_logits(plain, TEXT))
 
 
 @pytest.mark.parametrize("size", [1, 2])
