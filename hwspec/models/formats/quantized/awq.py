@@ -6,7 +6,7 @@ from torch import Tensor
 
 from hwspec.models.formats.quantized.bits import covering, unpack
 from hwspec.models.formats.quantized.fields import Fields
-from hwspec.models.formats.quantized.gptq import RECORDED_FIELDS, name_of_weight, read_autoround_fields
+from hwspec.models.formats.quantized.gptq import RECORDED_FIELDS, QweightMatrix, name_of_weight, read_autoround_fields
 from hwspec.models.formats.quantized.matrix import Found, Grid, Matrix, Shape, Stack
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
@@ -47,12 +47,10 @@ class Awq(Method):
         return _AwqMatrix(found, scheme)
 
 
-class _AwqMatrix(Matrix):
+class _AwqMatrix(QweightMatrix):
     """`qweight` is [inputs, outputs] and `qzeros` is [groups, outputs], both packed along the outputs."""
 
     def _check(self) -> Shape:
-        module = self.name.removesuffix(".weight")
-        self._weights, self._zeros, self._scales = f"{module}.qweight", f"{module}.qzeros", f"{module}.scales"
         inputs, words = self._expect(self._weights, ["I32"], ranks=[2])
         outputs = words * len(_PLACES)
         groups = self.scheme.grid(outputs, inputs)[1]

@@ -25,6 +25,7 @@ RECORDED_FIELDS = (
     *("low_gpu_mem_usage", "to_quant_block_names"),
 )
 
+_WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt")  # transformers keeps their layers' matrices as [inputs, outputs]
 _BITS = (2, 3, 4, 8)
 _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # a word with a 1 in each place
 
@@ -106,13 +107,25 @@ def _scheme(fields: Fields, default: Scheme) -> Scheme:
     )
 
 
-class _GptqMatrix(Matrix):
+class QweightMatrix(Matrix):
+    """GPTQ and AWQ give their tensors the same names."""
+
+    def __init__(self, found: Found, scheme: Scheme) -> None:
+        module = found.name.removesuffix(".weight")
+        self._weights, self._zeros, self._scales = f"{module}.qweight", f"{module}.qzeros", f"{module}.scales"
+        self._index = f"{module}.g_idx"
+        super().__init__(found, scheme)
+
+    @property
+    def _is_transposed(self) -> bool:
+        return self._checkpoint.config.get("model_type") in _WITH_CONV1D and not self.name.endswith("lm_head.weight")
+
+
+class _GptqMatrix(QweightMatrix):
     """`qweight` is [inputs, outputs], packed along the inputs. `qzeros` is [groups, outputs], packed along those."""
 
     def __init__(self, found: Found, scheme: Scheme, method: Gptq) -> None:
-        self._method, module = method, found.name.removesuffix(".weight")
-        self._weights, self._zeros, self._scales = f"{module}.qweight", f"{module}.qzeros", f"{module}.scales"
-        self._index = f"{module}.g_idx"
+        self._method = method
         super().__init__(found, scheme)
 
     def _check(self) -> Shape:

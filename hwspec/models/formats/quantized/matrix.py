@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -66,27 +66,35 @@ class Matrix(ABC):
         return numbers.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
     @property
+    def _is_transposed(self) -> bool:
+        """Whether the unquantized checkpoint has it as [inputs, outputs]. It is then shown that way, expanded."""
+        return False
+
+    @property
     def entry(self) -> Entry:
-        shape, file = (*self._stack_shape, self._outputs, self._inputs), next(iter(self.stored.values())).file
-        return Entry(shape, "F32", file, quantized=True, packing=self._packing)
+        sizes = (self._inputs, self._outputs) if self._is_transposed else (self._outputs, self._inputs)
+        file = next(iter(self.stored.values())).file
+        return Entry((*self._stack_shape, *sizes), "F32", file, quantized=True, packing=self._packing)
 
     @property
     def _packing(self) -> Packing | None:
         scheme = replace(self.scheme, reordered=self._group_index is not None)
-        return scheme.packing(self._inputs) if self._has_even_groups else None
+        return scheme.packing(self._inputs) if self._has_even_groups and not self._is_transposed else None
 
     def read(self, *part: int | slice) -> Weight:
         """As `Tensors.read`. Only the outputs and inputs of the part are unpacked."""
-        first, *rest = part or (slice(None),)
-        if not self._stack_shape:
-            return self._read_matrix((), *part)
-        if isinstance(first, int):
-            return self._read_matrix((first,), *rest)
-        return torch.stack([expanded(self._read_matrix((e,), *rest)) for e in range(self._stack_shape[0])[first]])
-
-    def _read_matrix(self, stack: Stack, rows: int | slice = slice(None), columns: int | slice = slice(None)) -> Weight:
+        *stack, rows, columns = (*part, *[slice(None)] * (len(self._stack_shape) + 2 - len(part)))
         assert isinstance(rows, slice)
         assert isinstance(columns, slice)
+        if stack and isinstance(stack[0], slice):
+            experts = range(self._stack_shape[0])[stack[0]]
+            return torch.stack([expanded(self.read(expert, rows, columns)) for expert in experts])
+        place = cast(Stack, tuple(stack))
+        if self._is_transposed:
+            return expanded(self._read_matrix(place, columns, rows)).T  # A view, since the loader transposes it back.
+        return self._read_matrix(place, rows, columns)
+
+    def _read_matrix(self, stack: Stack, rows: slice, columns: slice) -> Weight:
         outputs, inputs = range(self._outputs)[rows], range(self._inputs)[columns]
         if not (outputs and inputs):  # as for a rank that holds only padding
             return torch.zeros(len(outputs), len(inputs))

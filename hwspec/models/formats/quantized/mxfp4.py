@@ -11,7 +11,6 @@ from hwspec.models.formats.quantized.matrix import EXPONENTS, Found, Grid, Matri
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
 from hwspec.models.weights.tensors import Entry
-from hwspec.ops.packed import Weight, expanded
 
 _GROUP = 32
 MXFP4 = Scheme(bits=4, is_float=True, group_inputs=_GROUP, exponent_scales=True)
@@ -79,9 +78,5 @@ class _StackedExperts(Mxfp4Matrix):
         return self._read(self._weights, *stack, outputs, groups).flatten(1)
 
     @property
-    def entry(self) -> Entry:
-        return super().entry._replace(shape=(*self._stack_shape, self._inputs, self._outputs))
-
-    def read(self, *part: int | slice) -> Weight:
-        experts, inputs, outputs = (*part, *[slice(None)] * (3 - len(part)))
-        return expanded(super().read(experts, outputs, inputs)).mT  # A view, since the loader transposes it back.
+    def _is_transposed(self) -> bool:
+        return True

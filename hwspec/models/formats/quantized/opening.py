@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hwspec.errors import InvalidInputError
 from hwspec.models import roles
+from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.formats.quantized.finding import OLD_FILES, method_in_config, method_in_old_file
 from hwspec.models.formats.quantized.method import Method, Module
 from hwspec.models.formats.quantized.scheme import Scheme
@@ -27,7 +28,8 @@ def with_quantization(spec: ModelSpec, source: Source) -> ModelSpec:
     method = method_in_config(read_json(path), path) or method_in_old_file(path.parent)
     if method is None:
         return spec
-    return replace(spec, formats=(*spec.formats, method.name), quantized=_quantized(spec, method))
+    quantized = {} if isinstance(spec, FallbackSpec) else _quantized(spec, method)  # transformers' code gets floats
+    return replace(spec, formats=(*spec.formats, method.name), quantized=quantized)
 
 
 def unquantized(checkpoint: Tensors) -> Tensors:

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config
 
 from hwspec import SpecDecodeWorker, WorkerConfig
 from hwspec.models.opening import open_checkpoint, read_model
@@ -196,6 +196,17 @@ def test_speculation_gives_the_plain_tokens(written, make_llm, case, size):
     found, stats = generate(pair)
     assert found == generate(worker(quantized))[0]
     assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+
+
+def test_transformers_code_gets_the_expanded_weights_of_gpt2s_transposed_matrices(tmp_path):
+    def writer(name, weight):
+        stored, weights = gptq()[0](name, weight.T)
+        return stored, weights.T
+
+    gpt2 = AutoModelForCausalLM.from_config(GPT2Config(vocab_size=tiny.VOCAB_SIZE, n_embd=64, n_head=4, n_layer=1))
+    quantized, plain = writers.write(tmp_path, gpt2, writer, gptq()[1], r".*\.c_\w+\.weight")
+    expected = transformers_logits(AutoModelForCausalLM.from_pretrained(plain), TEXT)
+    torch.testing.assert_close(logits_of(worker(quantized), TEXT), expected, atol=1e-5, rtol=0)
 
 
 def test_a_quantized_model_drafts_and_lends_its_embedding_to_an_eagle_head(written, make_llm, tmp_path):
