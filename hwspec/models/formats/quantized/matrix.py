@@ -83,7 +83,7 @@ class Matrix(ABC):
 
     def read(self, *part: int | slice) -> Weight:
         """As `Tensors.read`. Only the outputs and inputs of the part are unpacked."""
-        *stack, rows, columns = (*part, *[slice(None)] * (len(self._stack_shape) + 2 - len(part)))
+        *stack, rows, columns = part + (slice(None),) * (len(self._stack_shape) + 2 - len(part))
         assert isinstance(rows, slice)
         assert isinstance(columns, slice)
         if stack and isinstance(stack[0], slice):

@@ -58,7 +58,7 @@ class ScaledMatrix(Matrix):
     def _grid_rows(self, name: str, stack: Stack, rows: slice) -> Tensor:
         if self.stored[name].shape == self._grid_shape:
             return self._read(name, *stack, rows)
-        return self._read(name).reshape(self._grid_shape)[(*stack, rows)]
+        return self._read(name).reshape(self._grid_shape)[stack][rows]
 
     def _unsigned(self, name: str, numbers: Tensor) -> Tensor:
         if self.scheme.is_float:
