@@ -35,7 +35,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._free_slots = list(reversed(range(info.max_num_seqs)))
         self._released: list[int] = []
-        self.policy = length_policy(info.speculation)
+        self.policy = length_policy(info)
         self.leaving: set[Sequence] = set()  # removed, but with a step still in flight
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwspec.engine.drafting.curve import CostCurve
 from hwspec.engine.sequence import Sequence
-from hwspec.workers.info import ProposerTraits
+from hwspec.workers.info import SpeculationInfo, WorkerInfo
 from hwspec.workers.messages import StepResult, Work, WorkResult
 
 # How far each step moves the estimate of the driver's own time.
@@ -40,14 +40,14 @@ class AskingCost:
 class Costs:
     """Estimates in seconds, for the target's pass, the main source's passes and the driver's share of a step."""
 
-    def __init__(self, traits: ProposerTraits, topk: int) -> None:
-        self._traits, self._topk = traits, topk
+    def __init__(self, target: WorkerInfo, speculation: SpeculationInfo) -> None:
+        self._traits, self._topk = speculation.traits, speculation.topk
         # Guessing low for a wider pass than any timed gets it tried. A long catch-up cannot be tried cheaply, so the
         # guess for the draft is high.
-        self.target, self.draft = CostCurve(growth=0.5), CostCurve(growth=1)
+        self.target, self.draft = CostCurve(growth=0.5, model=target), CostCurve(growth=1, model=speculation.draft)
         self.overhead = 0.0  # of a step, outside the worker
         # One for each free source, then the main source's. Only those on the host are timed, so the others stay 0.
-        self.asking = [AskingCost() for _ in range(traits.num_free_sources + 1)]
+        self.asking = [AskingCost() for _ in range(self._traits.num_free_sources + 1)]
 
     def step(self, tokens: int) -> float:
         """A step in which the target computes this many tokens, without the drafting."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwspec.workers.info import WorkerInfo
+
 # Kernels work in tiles, so in a short pass one token more can cost nothing, or a whole second tile. Sizes up to here
 # are timed one by one. Larger ones are grouped into classes.
 EXACT_SIZES = 16
@@ -31,9 +33,9 @@ class _Sample(NamedTuple):
 class CostCurve:
     """The seconds of a pass by its number of tokens: recent medians, joined by straight lines."""
 
-    def __init__(self, growth: float) -> None:
+    def __init__(self, growth: float, model: WorkerInfo | None = None) -> None:
         """Beyond the largest pass timed, cost is taken to grow as size ** `growth`."""
-        self._growth = growth
+        self._growth, self._model = growth, model
         self._samples: dict[int, deque[_Sample]] = {}  # by size class
         self._num_timed = 0
         self._tokens = self._seconds = np.zeros(1)  # the curve's points
@@ -91,6 +93,18 @@ class CostCurve:
         seconds = np.array([0.0, *(sample.seconds for sample in medians)])
         # Noise only adds time, so no pass is taken to cost more than a larger one did.
         self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]
+        if self._model and self._model.expert_bytes:
+            self._price_extra_experts(self._model)
+
+    def _price_extra_experts(self, model: WorkerInfo) -> None:
+        """Until the smallest pass is well timed, it costs only its share of the next, by the bytes that each reads.
+
+        Otherwise one slow plain step would make a short draft look free, although its tokens bring more experts to
+        read. The policy would then always draft, and never time a plain step again.
+        """
+        if len(self._samples) > 1 and self._discounts[min(self._samples)]:
+            share = model.pass_bytes(self._tokens[1]) / model.pass_bytes(self._tokens[2])
+            self._seconds[1] = min(self._seconds[1], share * self._seconds[2])
 
 
 def _median(samples: deque[_Sample]) -> _Sample:

@@ -13,7 +13,7 @@ from hwspec.engine.drafting.planner import Plan, Planner
 from hwspec.engine.drafting.probing import Prober
 from hwspec.engine.sequence import Sequence
 from hwspec.sampling.params import rules_of
-from hwspec.workers.info import NO_PROPOSER, ProposerTraits, SpeculationInfo
+from hwspec.workers.info import NO_PROPOSER, ProposerTraits, SpeculationInfo, WorkerInfo
 from hwspec.workers.messages import StepResult, Work
 
 BySequence = dict[Sequence, int]
@@ -72,11 +72,11 @@ class FixedLength:
 class AutoLength:
     """Picks the lengths, zero included, that measured costs and acceptance rates say are fastest."""
 
-    def __init__(self, traits: ProposerTraits, topk: int) -> None:
-        self._traits, self._topk = traits, topk
-        self._acceptance = Acceptance(traits.num_free_sources)
-        self._costs = Costs(traits, topk)
-        self._prober = Prober(self._costs, topk)
+    def __init__(self, target: WorkerInfo, speculation: SpeculationInfo) -> None:
+        self._traits, self._topk = speculation.traits, speculation.topk
+        self._acceptance = Acceptance(self._traits.num_free_sources)
+        self._costs = Costs(target, speculation)
+        self._prober = Prober(self._costs, self._topk)
 
     def choose(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> Lengths:
         planner = self._planner(batch_size)
@@ -150,8 +150,8 @@ class AutoLength:
         return dict(zip(limits, zip(*by_source, strict=True), strict=True))
 
 
-def length_policy(speculation: SpeculationInfo | None) -> LengthPolicy:
-    if speculation is None:
+def length_policy(info: WorkerInfo) -> LengthPolicy:
+    if (speculation := info.speculation) is None:
         return FixedLength(0, NO_PROPOSER)
     length, traits = speculation.num_speculative_tokens, speculation.traits
-    return FixedLength(length, traits) if isinstance(length, int) else AutoLength(traits, speculation.topk)
+    return FixedLength(length, traits) if isinstance(length, int) else AutoLength(info, speculation)

@@ -12,7 +12,7 @@ Trees, EAGLE heads, overlapping steps, chunked prompts and the cost of attention
 
 import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from hwspec import SamplingParams, WorkerConfig
@@ -38,8 +38,16 @@ class PassCost:
     further_tile: float
     token: float
     tile_size: int
+    expert: float = 0.0  # the time to read one expert of each layer; `first_tile` includes those of one token
+    num_experts: int = 1
+    per_token: int = 1
 
     def __call__(self, tokens):
+        unread = self.num_experts * (1 - self.per_token / self.num_experts) ** tokens
+        further_experts = self.num_experts - unread - self.per_token
+        return self._dense(tokens) + further_experts * self.expert
+
+    def _dense(self, tokens):
         further_tiles = math.ceil(tokens / self.tile_size) - 1
         return self.first_tile + further_tiles * self.further_tile + tokens * self.token
 
@@ -75,6 +83,8 @@ class Machine:
 _CPU_PASS, _GPU_PASS = PassCost(0.1, 0.035, 0.005, tile_size=6), PassCost(0.006, 0.0015, 0.00001, tile_size=64)
 CPU = Machine(_CPU_PASS, _CPU_PASS.scaled(0.1), driver_seconds=0.001, on_host=True)
 GPU = Machine(_GPU_PASS, _GPU_PASS.scaled(0.2), driver_seconds=0.0003, on_host=False)
+# The CPU's model with 8 of 64 experts for each token. They are four fifths of what that token reads.
+EXPERTS = replace(CPU, target=replace(_CPU_PASS, further_tile=0, token=0.01, expert=0.01, num_experts=64, per_token=8))
 
 
 class Stopwatch:
@@ -225,7 +235,8 @@ def worker_info(scenario, length):
         stops_early=scenario.machine.on_host and length == "auto",
     )
     speculation = SpeculationInfo(method="draft_model", num_speculative_tokens=length, acceptance="", traits=traits)
-    unused = {"vocab_size": 0, "block_size": 0, "weight_bytes": 0, "streamed_bytes": 0, "block_bytes": 0}
+    unused = {"vocab_size": 0, "block_size": 0, "weight_bytes": 0, "block_bytes": 0}
+    target = scenario.machine.target
     return WorkerInfo(
         config=WorkerConfig("simulated"),
         device="simulated",
@@ -236,6 +247,9 @@ def worker_info(scenario, length):
         max_num_batched_tokens=TOKEN_BUDGET,
         capabilities=Capabilities(),
         speculation=speculation,
+        streamed_bytes=round(1e9 * target.first_tile),
+        expert_bytes=round(1e9 * target.expert * target.num_experts),
+        expert_share=target.per_token / target.num_experts,
         **unused,
     )
 
@@ -261,7 +275,7 @@ class Simulation:
         self.outcome = Outcome()
         self._machine, self._info = scenario.machine, worker_info(scenario, length)
         self._asking_seconds = scenario.asking_seconds
-        self._policy = length_policy(self._info.speculation)
+        self._policy = length_policy(self._info)
         self._stopwatch, self._text_random = Stopwatch(scenario.machine.noise, seed), Random(f"text {seed}")
         self._running = {}  # each sequence's tokens to come
 

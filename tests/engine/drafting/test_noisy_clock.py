@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from hwspec.engine import drafting
-from tests.engine.drafting.simulator import CPU, GPU, Lookup, Noise, Passage, Request, Scenario, simulate
+from tests.engine.drafting.simulator import CPU, EXPERTS, GPU, Lookup, Noise, Passage, Request, Scenario, simulate
 
 SEEDS = range(4)
 
@@ -31,6 +31,8 @@ REGIMES = {
     "good draft, GPU": (Scenario(GPU, [request(150, 0.8)] * 2), 0.9),
     "useless draft, CPU": (Scenario(CPU, [request(100, 0.05)] * 3), 0.97),
     "useless draft, GPU": (Scenario(GPU, [request(100, 0.05)] * 3), 0.97),
+    "experts make a fair draft a loss": (Scenario(EXPERTS, [request(60, 0.6)] * 2), 0.93),
+    "experts leave a very good draft a gain": (Scenario(EXPERTS, [request(200, 0.95)] * 2), 0.9),
     "large batch that fills a CPU": (Scenario(CPU, [request(30, 0.7)] * 64, batch_size=32), 0.97),
     # This one is over in under 50 steps, so the first tries and the slow first passes weigh more.
     "large batch with room on a GPU": (Scenario(GPU, [request(100, 0.8)] * 16, batch_size=16), 0.8),
