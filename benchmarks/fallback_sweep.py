@@ -45,6 +45,17 @@ SIZES = {
     0.2: "initializer_range init_std",  # large, so that a wrong position or mask shows
 }
 LATENT_ATTENTION = {"num_key_value_heads": 4, "qk_rope_head_dim": 8, "head_dim": 8, "qk_head_dim": 20}
+WITH_CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+# Where a default config is incomplete, or lacks the layers that published models have.
+OWN_FIELDS: dict[str, dict[str, Any]] = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "lfm2": WITH_CONVOLUTIONS,
+    "lfm2_moe": WITH_CONVOLUTIONS,
+}
 
 
 def tiny_fields(config: Any) -> dict[str, Any]:
@@ -66,7 +77,8 @@ def tiny_fields(config: Any) -> dict[str, Any]:
 
 
 def tiny_model(model_type: str) -> Any:
-    config = AutoConfig.for_model(model_type, **tiny_fields(AutoConfig.for_model(model_type)))
+    fields = tiny_fields(AutoConfig.for_model(model_type)) | OWN_FIELDS.get(model_type, {})
+    config = AutoConfig.for_model(model_type, **fields)
     options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
     with torch.device("meta"):
         if AutoModelForCausalLM.from_config(config, **options).num_parameters() > MAX_PARAMETERS:
@@ -118,7 +130,8 @@ def judge_config(model_type: str, folder: str, obstacle: str) -> tuple[str, str]
         AutoConfig.for_model(model_type).save_pretrained(folder)
         make_plan(folder, device="cpu", device_memory=1024, model_impl="transformers")
     except InvalidInputError as error:
-        return "refused", cause_of(error)
+        # A default config that transformers cannot run says nothing of the architecture.
+        return "untested" if "it fails with" in str(error) else "refused", cause_of(error)
     except Exception as error:
         return "untested", f"no default config: {error}"
     return "untested", obstacle

@@ -73,7 +73,10 @@ def _sliding_window(rule: Callable[..., Tensor], num_positions: int) -> int | No
     """
     last, zero = num_positions - 1, torch.tensor(0)
     queries, keys = torch.tensor([0, last // 2, last - 1, last])[:, None], torch.arange(num_positions)
-    visible = rule(zero, zero, queries, keys).expand(len(queries), num_positions)
+    try:
+        visible = rule(zero, zero, queries, keys).expand(len(queries), num_positions)
+    except IndexError:  # It looks up something of each token, and the trial pass had only one.
+        raise InvalidInputError("its attention mask depends on the tokens, and not only on their positions") from None
     if (visible & (keys > queries)).any():
         raise InvalidInputError("its attention sees later tokens, as an encoder's does")
     window = int(visible[-1].sum())

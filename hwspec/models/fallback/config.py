@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,8 +10,12 @@ from hwspec.errors import InvalidInputError
 from hwspec.models.spec import MAX_LAYERS, MAX_POSITIONS
 from hwspec.options import is_integer, refusal
 
-# With these, a config could make transformers download a kernel and run it.
-_CODE_CHOICES = re.compile(r"_?(attn|experts)_implementation(_internal)?|auto_map")
+# transformers never sees these fields. With the first three, a config could make it download code and run it. hwspec
+# undoes quantization itself, and the rest only change the form of a pass's output.
+_DROPPED = re.compile(
+    r"_?attn_implementation\w*|_?experts_implementation\w*|auto_map|quantization_config|return_dict"
+    r"|output_(attentions|hidden_states|router_logits)"
+)
 # transformers builds a list or a module for each of these, so an absurd one would take minutes.
 _COUNTS = re.compile(r"(.*_)?(layers?|experts|blocks)")
 _MAX_NESTING = 8
@@ -56,6 +59,8 @@ def check_config(config: Any) -> None:
     for name, cause in _UNSUPPORTED.items():
         if getattr(text, name, None):
             raise InvalidInputError(f"it sets {name}: {cause}")
+    if getattr(text, "recurrent_kv_cache_mode", None) == "last_loop":
+        raise InvalidInputError("its loops share one KV cache, so its logits depend on where a prompt is cut")
 
 
 def context_limits(text: Any) -> tuple[int, int]:
@@ -94,13 +99,20 @@ def _check_architecture(names: list[str] | None, expected: str) -> None:
 
 
 def _screened(fields: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
-    """A deep copy without the fields that choose code. It covers the configs inside this one too."""
-    if depth > _MAX_NESTING:
-        raise InvalidInputError(f"its fields are nested more than {_MAX_NESTING} deep")
+    """A deep copy without the dropped fields. It covers the configs inside this one too."""
     screened = {}
     for name, value in fields.items():
         if _COUNTS.fullmatch(str(name)) and is_integer(value) and value > MAX_LAYERS:
             raise refusal(name, f"at most {MAX_LAYERS}", value)
-        if not _CODE_CHOICES.fullmatch(str(name)):
-            screened[name] = _screened(value, depth + 1) if isinstance(value, dict) else copy.deepcopy(value)
+        if not _DROPPED.fullmatch(str(name)):
+            screened[name] = _decoded(value, depth + 1)
     return screened
+
+
+def _decoded(value: Any, depth: int) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    if depth > _MAX_NESTING:
+        raise InvalidInputError(f"its fields are nested more than {_MAX_NESTING} deep")
+    if isinstance(value, dict):
+        return float(value["__float__"]) if "__float__" in value else _screened(value, depth)
+    return [_decoded(each, depth + 1) for each in value] if isinstance(value, list) else value

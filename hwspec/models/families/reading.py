@@ -22,6 +22,7 @@ from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
 SPEC_FILES = ("config.json", "generation_config.json")  # those that `read_spec` looks at
+_PER_LAYER = ("layer_types", "per_layer_config", "intermediate_size")
 _FACTORS = (
     "embedding_scale",
     "input_scale",
@@ -94,8 +95,8 @@ def _parse_fallback_spec(raw: dict[str, Any], generation: dict[str, Any], path: 
 
 
 def _fallback_fields(raw: dict[str, Any]) -> dict[str, Any]:
-    """`checked_fields`, but for those that only the families cannot follow. The fallback judges these itself."""
-    layered = {name: raw[name] for name in ("layer_types", "per_layer_config") if name in raw}
+    """`checked_fields`, but the layers may differ. The fallback finds out for itself whether it can run them."""
+    layered = {name: raw[name] for name in _PER_LAYER if isinstance(raw.get(name), list | dict)}
     fields = checked_fields({name: value for name, value in raw.items() if name not in layered}) | layered
     if isinstance(raw.get("text_config"), dict):
         fields["text_config"] = _fallback_fields(raw["text_config"])
