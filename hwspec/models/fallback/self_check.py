@@ -15,8 +15,7 @@ from hwspec.models.fallback.model import FallbackModel
 from hwspec.ops.window import Window
 
 TEXT_LENGTH = 12  # of each of two texts
-# Both are shares of the logits' spread. The first is for two passes with the same arithmetic, in any dtype.
-_SAME_ARITHMETIC = 0.01
+# The most that rounding explains, as a share of the logits' spread.
 _ROUNDING = {torch.float32: 0.001, torch.float16: 0.03, torch.bfloat16: 0.2}
 
 
@@ -35,7 +34,10 @@ def self_check(fallback: FallbackModel, block_size: int) -> None:
     own = probe.own_logits()
     if own.isnan().any() or not own.amax(dim=1).isfinite().all():
         raise InvalidInputError("its own logits are not numbers; check the checkpoint, or try dtype='float32'")
-    if not _distance(probe.in_one_window(), probe.as_sequences()) <= _SAME_ARITHMETIC:
+    # The next two passes have nearly the same arithmetic. So in 16 bits too, they must agree about as well as two
+    # kernels for attention do, which is far closer than `_ROUNDING`.
+    as_sequences = probe.as_sequences()
+    if _distance(probe.in_one_window(), as_sequences) > 2 * _distance(as_sequences, own) + _ROUNDING[torch.float32]:
         raise InvalidInputError(
             "it does not take its positions from position_ids, counted from 0, or it mixes tokens outside attention"
         )
@@ -101,5 +103,5 @@ def _distance(found: Tensor, expected: Tensor) -> float:
     """The median token's error, as a share of its logits' spread. Rounding can send a few tokens to other experts."""
     allowed = expected > torch.finfo(expected.dtype).min  # a model may rule some tokens out
     found, expected = (torch.where(allowed, logits.float(), 0) for logits in (found, expected))
-    errors = (found - expected).square().mean(dim=1).sqrt() / expected.std(dim=1).clamp(min=1e-12)
+    errors = (found - expected).std(dim=1) / expected.std(dim=1).clamp(min=1e-12)
     return float(errors.median())

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from hwspec.errors import InvalidInputError
 from hwspec.models.fallback.calls import CallRecorder
@@ -59,7 +61,7 @@ def run_trial(model: Any, max_positions: int) -> Findings:
     stand_ins, bodies = _replace_linears(model), _watch_modules(model)
     recorder = CallRecorder(max_positions)
     set_attention(model, TRIAL)
-    with attending(recorder):
+    with attending(recorder), _SkipProducts():
         last = torch.tensor([[max_positions - 1]])
         logits = model(input_ids=torch.zeros_like(last), position_ids=last, use_cache=False).logits
     if not recorder.calls:
@@ -93,6 +95,15 @@ class _LinearStandIn(nn.Module):
         found = getattr(self.layer, name)
         self.is_read = True
         return found
+
+
+class _SkipProducts(TorchFunctionMode):
+    """Experts are no modules, so they have no stand-ins. Multiplying by a large model's would take a minute."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and len(args) > 1 and args[1].stride() == (0, 0):
+            return args[0].new_zeros(*args[0].shape[:-1], args[1].shape[0])
+        return func(*args, **(kwargs or {}))
 
 
 def _fill_with_zeros(model: nn.Module) -> None:
