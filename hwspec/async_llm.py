@@ -9,9 +9,9 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, Never, Self, TypeVar
 
-from hwspec.assembly import assemble
 from hwspec.engine.core import Engine
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
+from hwspec.engine.prompts import Prompt
 from hwspec.engine.request import Event
 from hwspec.frontend import (
     ChatOptions,
@@ -36,13 +36,13 @@ class AsyncLLM(Frontend):
     ...     async for delta in llm.stream("Once upon a time"):
     ...         print(delta.text, end="")
 
-    The constructor loads the model before it returns. After that, steps and tokenizing run on other threads.
+    The constructor loads the model before it returns. Steps, tokenizing and image encoding run on other threads.
     """
 
     _mailbox: _Mailbox | None = None
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._start(*assemble(model, options))
+        self._load(model, options)
 
     async def generate(
         self,
@@ -70,6 +70,7 @@ class AsyncLLM(Frontend):
         tools: Tools | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
@@ -81,6 +82,7 @@ class AsyncLLM(Frontend):
             tools,
             tool_choice,
             parallel_tool_calls,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         checked = await asyncio.to_thread(self._read_chats, messages, sampling_params, unknown, options)
         return await self._complete(checked, use_tqdm)
@@ -94,6 +96,7 @@ class AsyncLLM(Frontend):
         tools: Tools | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """Yield the output for one prompt or conversation as it comes. Closing or dropping the iterator aborts it."""
         options = ChatOptions(
@@ -101,9 +104,10 @@ class AsyncLLM(Frontend):
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         checked = await asyncio.to_thread(self._read_streamed, prompt, sampling_params, options)
-        async with aclosing(self._run(checked, streams=True)) as events:
+        async with aclosing(self._run(await self._encode_images(checked), streams=True)) as events:
             async for _, event in events:
                 if isinstance(event, Delta):
                     yield event
@@ -127,14 +131,26 @@ class AsyncLLM(Frontend):
         await self.shutdown()
 
     async def _complete(self, checked: Sequence[Checked], use_tqdm: bool) -> list[RequestOutput]:
-        outputs = {}
+        outputs: dict[int, RequestOutput] = {}
         with progress_bar(len(checked), use_tqdm) as bar:
-            async with aclosing(self._run(checked, streams=False)) as events:
-                async for index, output in events:
-                    assert isinstance(output, RequestOutput)
-                    outputs[index] = output
-                    bar.update()
+            for wave in self._waves(checked):
+                first = len(outputs)
+                async with aclosing(self._run(await self._encode_images(wave), streams=False)) as events:
+                    async for index, output in events:
+                        assert isinstance(output, RequestOutput)
+                        outputs[first + index] = output
+                        bar.update()
         return [outputs[index] for index in range(len(checked))]
+
+    async def _encode_images(self, checked: Sequence[Checked]) -> list[Checked]:
+        return [(await self._encoded(prompt) if prompt.images else prompt, params) for prompt, params in checked]
+
+    async def _encoded(self, prompt: Prompt) -> Prompt:
+        rows = []
+        for image in prompt.images:
+            with self._encoding(prompt, image) as future:
+                rows.append(await asyncio.wrap_future(future))
+        return await asyncio.to_thread(self._with_rows, prompt, rows)
 
     async def _run(
         self, checked: Sequence[Checked], streams: bool, events: asyncio.Queue[tuple[int, Event]] | None = None

@@ -6,14 +6,17 @@ import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from hwspec import vllm_options
+from hwspec.assembly import assemble
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.engine.loop import EngineLoop
@@ -22,6 +25,8 @@ from hwspec.engine.prompts import Prompt, Room
 from hwspec.engine.request import Event, Request
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
+from hwspec.images.encoder import ImageEncoder, PromptImage
+from hwspec.images.options import ImageConfig
 from hwspec.options import is_integer, refusal, refuse_unknown
 from hwspec.sampling.grammars.params import structure_of
 from hwspec.sampling.params import SamplingParams
@@ -38,6 +43,8 @@ Read = Callable[[object, Room], Prompt]
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 ToolChoice = str | Mapping[str, Any]
 
+MAX_WAVE_BYTES = 2**30  # of the images' rows that one call has in the engine at a time
+
 logger = logging.getLogger(__name__)
 
 
@@ -53,6 +60,7 @@ class ChatOptions:
     tool_choice: object = None
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
 
     def toolset(self) -> Toolset | None:
         return read_toolset(self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -66,7 +74,7 @@ class ChatOptions:
             "continue_final_message": self.continue_final_message,
             **(self.chat_template_kwargs or {}),
         }
-        reserved = {"self", "cls", "messages", "room", "tokenizer", "add_special_tokens"}
+        reserved = {"self", "cls", "messages", "room", "tokenizer", "add_special_tokens", "mm_processor_kwargs"}
         if taken := options.keys() & (reserved | {"tools"} if self.tools else reserved):
             raise InvalidInputError(f"chat_template_kwargs cannot set {min(taken)!r}")
         return options
@@ -80,12 +88,13 @@ class Frontend:
         """Run on an executor of your own making, which the new object then owns."""
         if not isinstance(executor, BaseExecutor):
             raise refusal("executor", "a BaseExecutor, such as LocalExecutor(worker)", executor)
+        images, engine_options = ImageConfig.split_off(engine_options)
         engine_options = vllm_options.without_no_ops(engine_options, vllm_options.OF_LLM)
         refuse_unknown(engine_options, EngineConfig.names(), f"{cls.__name__}.from_executor")
         if executor.has_owner:
             raise InvalidInputError("this executor already belongs to an LLM; make a new one")
         llm = cls.__new__(cls)
-        llm._start(executor, EngineConfig(**engine_options))
+        llm._start(executor, EngineConfig(**engine_options), images)
         return llm
 
     def describe(self) -> WorkerInfo:
@@ -100,10 +109,14 @@ class Frontend:
         """The model's transformers tokenizer."""
         return self._reader.tokenizer("get_tokenizer()")
 
-    def _start(self, executor: BaseExecutor, config: EngineConfig) -> None:
+    def _load(self, model: str, options: Mapping[str, Any]) -> None:
+        images, options = ImageConfig.split_off(options)
+        self._start(*assemble(model, options), images)
+
+    def _start(self, executor: BaseExecutor, config: EngineConfig, images: ImageConfig) -> None:
         executor.has_owner = True
         try:
-            engine = Engine(executor, config, find_tokenizer(executor.describe().config))
+            engine = Engine(executor, config, find_tokenizer(executor.describe().config), images)
         except BaseException:
             executor.shutdown()
             raise
@@ -112,7 +125,9 @@ class Frontend:
         self._has_logged_prediction = False
         self._request_ids = itertools.count()
         self._loop = EngineLoop(engine)
-        self._shutdown = weakref.finalize(self, self._loop.shutdown)  # also runs on garbage collection and at exit
+        self._image_encoder = ImageEncoder(model) if (model := self._reader.images.model) else None
+        # This also runs on garbage collection and at exit.
+        self._shutdown = weakref.finalize(self, _shut_down, self._loop, self._image_encoder)
 
     def _read_prompts(
         self, prompts: object, params: ParamsInput, tokenization: object, unknown: Mapping[str, object]
@@ -137,17 +152,28 @@ class Frontend:
                 raise InvalidInputError("stream takes one prompt or one conversation; generate takes several")
             read = self._chat_reader(options)
         elif options != ChatOptions():
-            raise InvalidInputError("tools and chat_template_kwargs need a conversation, not a plain prompt")
+            raise InvalidInputError(
+                "tools and chat_template_kwargs need a conversation, not a plain prompt; such a prompt takes "
+                "mm_processor_kwargs as a key"
+            )
         return self._read([prompt], read, params, numbered=False)
 
     def _chat_reader(self, options: ChatOptions) -> Read:
         toolset = options.toolset()
-        read = partial(self._reader.read_chat, add_special_tokens=options.add_special_tokens, **options.for_template())
+        read = partial(
+            self._reader.read_chat,
+            add_special_tokens=options.add_special_tokens,
+            mm_processor_kwargs=options.mm_processor_kwargs,
+            **options.for_template(),
+        )
         return lambda messages, room: read(messages, room, toolset)
 
     def _read(self, inputs: Sequence[object], read: Read, params: ParamsInput, numbered: bool = True) -> list[Checked]:
         """Make all of `inputs` ready to run. With `numbered`, an error names the index of its prompt."""
-        return self._with_grammars(self._tokenize(inputs, read, params, numbered), numbered)
+        checked = self._tokenize(inputs, read, params, numbered)
+        if len(checked) > 1:  # Images are encoded wave by wave, and a damaged one must show before anything runs.
+            _decode_images(checked)
+        return self._with_grammars(checked, numbered)
 
     def _tokenize(self, inputs: Sequence[object], read: Read, params: ParamsInput, numbered: bool) -> list[Checked]:
         self._loop.check_alive()
@@ -184,6 +210,30 @@ class Frontend:
                     constrained[id(params), prompt.form] = self._constraints.apply(params, prompt.form)
         return [(prompt, constrained[id(params), prompt.form]) for prompt, params in checked]
 
+    def _image_bytes(self, prompt: Prompt) -> int:
+        """The memory that a prompt's images take once they are encoded."""
+        return 4 * self._info.hidden_size * sum(image.num_rows for image in prompt.images)
+
+    def _waves(self, checked: Sequence[Checked]) -> Iterator[list[Checked]]:
+        """The prompts in groups that run one after another, since the rows of a data set's images would fill memory."""
+        wave: list[Checked] = []
+        num_bytes = 0
+        for prompt, params in checked:
+            if num_bytes and num_bytes + self._image_bytes(prompt) > MAX_WAVE_BYTES:
+                yield wave
+                wave, num_bytes = [], 0
+            wave.append((prompt, params))
+            num_bytes += self._image_bytes(prompt)
+        yield wave
+
+    def _encoding(self, prompt: Prompt, image: PromptImage) -> AbstractContextManager[Future[np.ndarray]]:
+        assert self._image_encoder is not None  # otherwise the prompt would have been refused
+        return self._image_encoder.encoding(image, prompt.cache_salt)
+
+    def _with_rows(self, prompt: Prompt, rows: Sequence[np.ndarray]) -> Prompt:
+        """The prompt with these rows in place of its images."""
+        return replace(prompt, images=(), embeds=self._reader.images.embeds(prompt.token_ids, rows)) if rows else prompt
+
     def _note_prediction(self) -> None:
         if not (self._info.speculation or self._has_logged_prediction):
             self._has_logged_prediction = True
@@ -207,6 +257,22 @@ class Frontend:
 def progress_bar(total: int, wanted: bool) -> tqdm:
     """A progress bar that is shown only on a terminal."""
     return tqdm(total=total, desc="Generating", unit=" prompts", leave=False, disable=None if wanted else True)
+
+
+def _shut_down(loop: EngineLoop, image_encoder: ImageEncoder | None) -> None:
+    if image_encoder:
+        image_encoder.close()
+    loop.shutdown()
+
+
+def _decode_images(checked: Sequence[Checked]) -> None:
+    seen = set()
+    for index, (prompt, _) in enumerate(checked):
+        for image in prompt.images:
+            if image.digest not in seen:
+                seen.add(image.digest)
+                with _naming_prompt(index):
+                    image.picture.decode()
 
 
 @contextmanager

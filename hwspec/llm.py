@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from queue import SimpleQueue
 from typing import Any, Never, Self
 
-from hwspec.assembly import assemble
 from hwspec.engine.core import Engine
 from hwspec.engine.outputs import Delta, RequestOutput, Stats
+from hwspec.engine.prompts import Prompt
 from hwspec.engine.request import Event
 from hwspec.frontend import (
     ChatOptions,
@@ -35,7 +35,7 @@ class LLM(Frontend):
     """
 
     def __init__(self, model: str, **options: Any) -> None:
-        self._start(*assemble(model, options))
+        self._load(model, options)
 
     def generate(
         self,
@@ -62,6 +62,7 @@ class LLM(Frontend):
         tools: Tools | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **unknown: Never,
     ) -> list[RequestOutput]:
         """Answer one conversation or many, each a list of {"role": ..., "content": ...}."""
@@ -73,6 +74,7 @@ class LLM(Frontend):
             tools,
             tool_choice,
             parallel_tool_calls,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         return self._complete(self._read_chats(messages, sampling_params, unknown, options), use_tqdm)
 
@@ -85,6 +87,7 @@ class LLM(Frontend):
         tools: Tools | None = None,
         tool_choice: ToolChoice | None = None,
         parallel_tool_calls: bool = True,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Delta, None, None]:
         """Yield the output for one prompt or conversation as it comes. Closing or dropping the iterator aborts it."""
         options = ChatOptions(
@@ -92,6 +95,7 @@ class LLM(Frontend):
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         return self._deltas(self._read_streamed(prompt, sampling_params, options))
 
@@ -114,22 +118,33 @@ class LLM(Frontend):
         self.shutdown()
 
     def _complete(self, checked: Sequence[Checked], use_tqdm: bool) -> list[RequestOutput]:
-        outputs = {}
-        with closing(self._run(checked, streams=False)) as events, progress_bar(len(checked), use_tqdm) as bar:
-            for index, output in events:
-                assert isinstance(output, RequestOutput)
-                outputs[index] = output
-                bar.update()
+        outputs: dict[int, RequestOutput] = {}
+        with progress_bar(len(checked), use_tqdm) as bar:
+            for wave in self._waves(checked):
+                first = len(outputs)
+                with closing(self._run(wave, streams=False)) as events:
+                    for index, output in events:
+                        assert isinstance(output, RequestOutput)
+                        outputs[first + index] = output
+                        bar.update()
         return [outputs[index] for index in range(len(checked))]
 
     def _deltas(self, checked: Sequence[Checked]) -> Generator[Delta, None, None]:
         with closing(self._run(checked, streams=True)) as events:
             yield from (event for _, event in events if isinstance(event, Delta))
 
+    def _encoded(self, prompt: Prompt) -> Prompt:
+        rows = []
+        for image in prompt.images:
+            with self._encoding(prompt, image) as future:
+                rows.append(future.result())
+        return self._with_rows(prompt, rows)
+
     def _run(
         self, checked: Sequence[Checked], streams: bool
     ) -> Generator[tuple[int, Delta | RequestOutput], None, None]:
         """Start the requests together, and yield each event with the index of its prompt. Closing aborts them."""
+        checked = [(self._encoded(prompt), params) for prompt, params in checked]
         events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
         requests = self._requests(checked, events.put, streams)
         unfinished = len(requests)

@@ -51,12 +51,10 @@ OF_LLM: NoOps = {
     "kv_cache_dtype": ("auto",),
     "kv_cache_memory_bytes": (),
     "kv_transfer_config": (),
-    "limit_mm_per_prompt": ({}, {"image": 0}, {"image": 0, "video": 0}),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
     "max_lora_rank": (16,),
     "max_loras": (1,),
-    "mm_processor_kwargs": ({},),
     "num_scheduler_steps": (1,),
     "override_generation_config": ({},),
     "pipeline_parallel_size": (1,),
@@ -69,6 +67,9 @@ OF_LLM: NoOps = {
     "task": ("auto", "generate"),
     "tokenizer_mode": ("auto", "hf"),
     "tokenizer_revision": (),
+    # `LLM` has these two. They are listed for the commands that take no images, such as `hwspec plan`.
+    "limit_mm_per_prompt": ({}, {"image": 0}, {"image": 0, "video": 0}),
+    "mm_processor_kwargs": ({},),
 }
 
 OF_SAMPLING_PARAMS: NoOps = {
@@ -100,11 +101,10 @@ OF_GENERATE: NoOps = {
 OF_CHAT: NoOps = {
     "chat_template_content_format": ("auto",),
     "lora_request": (),
-    "mm_processor_kwargs": ({},),
     "tokenization_kwargs": ({}, {"add_special_tokens": False}),
 }
 
-OF_PROMPT: NoOps = {"mm_processor_kwargs": ({},), "multi_modal_data": ({},), "multi_modal_uuids": ({},)}
+OF_PROMPT: NoOps = {"multi_modal_uuids": ({},)}
 
 OF_SPECULATIVE_CONFIG: NoOps = {
     "code_revision": (),

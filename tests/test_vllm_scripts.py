@@ -38,7 +38,7 @@ def test_options_that_ask_for_nothing_change_nothing(make_llm, plain, tmp_path):
         ("hf_overrides", lambda llm: hwspec.LLM("no/model", hf_overrides={"rope_theta": 1})),
         ("lora_request", lambda llm: llm.generate("a", lora_request=object())),
         ("priority", lambda llm: llm.generate("a", priority=np.arange(2))),
-        ("multi_modal_data", lambda llm: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})),
+        ("multi_modal_uuids", lambda llm: llm.generate({"prompt": "a", "multi_modal_uuids": {"image": "1"}})),
         ("best_of", lambda llm: SamplingParams(best_of=2)),
         ("detokenize", lambda llm: setattr(SamplingParams(), "detokenize", False)),
     ],

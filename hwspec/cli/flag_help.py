@@ -61,6 +61,8 @@ HELP = {
     "enable_prefix_caching": "Reuse the KV of prompts that begin alike. On where the backend can.",
     "tool_call_parser": "The format of tool calls, if not the chat template's: " + ", ".join(FORMATS) + ".",
     "reasoning_parser": "The tags of reasoning, if not the model's own: " + ", ".join(PARSERS) + ".",
+    "limit_mm_per_prompt": 'The most images in a prompt: {"image": 4}. Default: 64.',
+    "mm_processor_kwargs": 'Settings of the image processor: {"do_image_splitting": false}, or size.',
     "tensor_parallel_size": "Split the model over this many devices.",
     "distributed_executor_backend": "local, or ray, which is the default for several ranks.",
     "step_timeout": "Seconds that a step may take under Ray.",

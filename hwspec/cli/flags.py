@@ -23,6 +23,7 @@ from hwspec.cli.flag_help import HELP
 from hwspec.config import EngineConfig, SpeculationConfig, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.executor.config import ExecutorConfig
+from hwspec.images.options import ImageConfig
 from hwspec.sampling.params import SamplingParams
 
 Command = Callable[..., None]
@@ -56,6 +57,7 @@ _SOURCES: tuple[tuple[str, type, Collection[str] | None], ...] = (
     ("Model and engine", _Assembly, None),
     ("Model and engine", WorkerConfig, None),
     ("Model and engine", EngineConfig, None),
+    ("Images", ImageConfig, None),
     ("Tensor parallelism", ExecutorConfig, None),
 )
 SHORTHANDS = {
@@ -105,11 +107,14 @@ class Settings:
         return dataclasses.replace(self, llm_options=self.llm_options | {"speculative_config": speculation})
 
 
-def with_option_flags(*, without: Collection[str] = (), **defaults: Any) -> Callable[[Command], Command]:
+def with_option_flags(
+    *, without: Collection[str] = (), takes_images: bool = False, **defaults: Any
+) -> Callable[[Command], Command]:
     """Give a command a flag for each option of `LLM` and `SamplingParams`. It gets them as its `settings` parameter.
 
     `without` names the options that make no sense for this command, and `defaults` overrides their default values.
     """
+    without = {*without, *(() if takes_images else ImageConfig.names())}
 
     def decorate(command: Command) -> Command:
         flags = {name: flag for name, flag in _flags(defaults).items() if name not in without}

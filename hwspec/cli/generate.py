@@ -17,13 +17,14 @@ from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
 from hwspec.cli.session import StreamedAnswer, acceptance_clause, complain_of, load
 from hwspec.errors import InvalidInputError
 from hwspec.sampling.params import SamplingParams
+from hwspec.text.messages import with_parts
 
 if TYPE_CHECKING:
     from hwspec.engine.outputs import RequestOutput
     from hwspec.llm import LLM
 
 
-@with_option_flags(max_tokens=None)
+@with_option_flags(takes_images=True, max_tokens=None)
 def generate(
     settings: Settings,
     model_argument: ModelArgument = None,
@@ -36,6 +37,10 @@ def generate(
         Path | None, typer.Option("--prompts", metavar="FILE", help="Text with one prompt a line, JSONL or JSON.")
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt through the chat template.")] = False,
+    images: Annotated[
+        list[Path] | None,
+        typer.Option("--image", metavar="FILE", help="A picture for each prompt; implies --chat. Repeat for several."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
 ) -> None:
     """Complete one prompt, streamed, or many as a batch."""
@@ -47,7 +52,9 @@ def generate(
     params = SamplingParams(**settings.sampling_options)
     if not as_json and (params.logprobs is not None or params.prompt_logprobs is not None):
         raise InvalidInputError("--logprobs and --prompt-logprobs need --json")
-    prompts = _gather(texts, file, chat)
+    prompts = _gather(texts, file, chat or bool(images))
+    if images:
+        prompts = _with_images(prompts, images)
 
     with load(model, settings.llm_options) as llm:
         if len(prompts) == 1 and params.n == 1 and not as_json:
@@ -76,6 +83,21 @@ def _gather(texts: list[str], file: Path | None, chat: bool) -> list[Prompt]:
     if len({type(prompt) for prompt in prompts}) > 1:
         raise InvalidInputError("some prompts are text and some are 'messages'; add --chat, or run them apart")
     return prompts
+
+
+def _with_images(conversations: list[Any], files: list[Path]) -> list[Any]:
+    """Put the pictures before the text of each last message. A bad file shows here, before the model is loaded."""
+    from hwspec.images.pictures import read_picture
+
+    pictures = [read_picture(file.expanduser(), index) for index, file in enumerate(files)]
+    for picture in pictures:
+        picture.decode()
+    parts = [{"type": "image", "image": picture} for picture in pictures]
+    lasts = [with_parts(conversation[-1]) for conversation in conversations]
+    return [
+        [*conversation[:-1], last | {"content": [*parts, *(last.get("content") or ())]}]
+        for conversation, last in zip(conversations, lasts, strict=True)
+    ]
 
 
 def _complete_batch(llm: LLM, prompts: list[Any], params: SamplingParams, as_json: bool) -> bool:

@@ -21,7 +21,7 @@ from hwspec.server.options import ServerOptions
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+", re.ASCII)
 
 
-@with_option_flags(without=set(SamplingParams.names()) - {"seed"})
+@with_option_flags(without=set(SamplingParams.names()) - {"seed"}, takes_images=True)
 def serve(
     settings: Settings,
     model_argument: ModelArgument = None,

@@ -23,6 +23,7 @@ from hwspec.engine.scheduler import Scheduler
 from hwspec.engine.sequence import Sequence
 from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
+from hwspec.images.options import ImageConfig
 from hwspec.ops.noise import choice_seed
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult, WorkResult
@@ -42,7 +43,9 @@ class _InFlight:
 class Engine:
     """Runs requests on an executor. Not thread-safe: `EngineLoop` gives it a thread of its own."""
 
-    def __init__(self, executor: BaseExecutor, config: EngineConfig, tokenizer: Any | None) -> None:
+    def __init__(
+        self, executor: BaseExecutor, config: EngineConfig, tokenizer: Any | None, images: ImageConfig | None = None
+    ) -> None:
         info = executor.describe()
         if config.enable_prefix_caching and not info.capabilities.prefix_sharing:
             raise InvalidInputError(f"enable_prefix_caching needs blocks that can be shared; {info.device} has none")
@@ -57,7 +60,7 @@ class Engine:
 
         self.executor = executor
         self.info = replace(executor.describe(), max_model_len=length, eos_token_ids=_all_eos(info, tokenizer))
-        self.reader = PromptReader(self.info, tokenizer, config)
+        self.reader = PromptReader(self.info, tokenizer, config, images)
         self.constraints = Constraints(self.reader, self.info)
         self._grammars = GrammarGate(self.constraints.table)
         self.requests: set[Request] = set()  # those not yet finished

@@ -10,12 +10,16 @@ from typing import Any, NotRequired, TypedDict
 from hwspec import vllm_options
 from hwspec.config import EngineConfig
 from hwspec.engine.embeds import read_embeds
+from hwspec.engine.images import ImageReader, images_in
 from hwspec.errors import InvalidInputError, PromptTooLongError
+from hwspec.images.encoder import PromptImage
+from hwspec.images.options import ImageConfig
 from hwspec.options import refusal, refuse_unknown
 from hwspec.sampling.params import SamplingParams, token_id_tuple
 from hwspec.text.answers.form import AnswerForm
 from hwspec.text.conversations import Renderer
 from hwspec.text.encoder import Encoder
+from hwspec.text.image_parts import ImagePart, ImagePlaceholders, count_images
 from hwspec.text.tools.toolset import Toolset
 from hwspec.text.vocabulary import Vocabulary
 from hwspec.workers.info import WorkerInfo
@@ -24,7 +28,15 @@ from hwspec.workers.messages import PromptEmbeds
 # Text with more characters than this per token of max_model_len is refused without spending time on tokenizing it.
 MAX_CHARS_PER_TOKEN = 256
 MAX_SALT_CHARS = 1024
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "prompt_embeds", "embeds_mask", "cache_salt")
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "prompt_embeds",
+    "embeds_mask",
+    "cache_salt",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+)
 
 
 class TextPrompt(TypedDict):
@@ -32,6 +44,8 @@ class TextPrompt(TypedDict):
 
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
@@ -39,6 +53,8 @@ class TokensPrompt(TypedDict):
 
     prompt_token_ids: list[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Prompt:
     is_continued: bool = True  # False if the output is a message of its own, with no space from the prompt before it
     is_truncated: bool = False
     form: AnswerForm = field(default_factory=AnswerForm)
+    images: tuple[PromptImage, ...] = ()  # until they are encoded, and become `embeds`
 
 
 @dataclass(frozen=True)
@@ -65,9 +82,16 @@ class Room:
 class PromptReader:
     """Checks and tokenizes prompts and conversations. Nothing that passes here can fail in the engine."""
 
-    def __init__(self, info: WorkerInfo, tokenizer: Any | None, config: EngineConfig | None = None) -> None:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        tokenizer: Any | None,
+        config: EngineConfig | None = None,
+        images: ImageConfig | None = None,
+    ) -> None:
         self._info, self._tokenizer = info, tokenizer
         self._ids = list(range(info.vocab_size))
+        self.images = ImageReader(info, tokenizer, images or ImageConfig())
         self.vocabulary: Vocabulary | None = None
         if tokenizer is not None:
             self.vocabulary = Vocabulary(tokenizer)
@@ -103,6 +127,18 @@ class PromptReader:
         room = room or self.room()
         fields = _prompt_fields(prompt)
         salt = checked_salt(fields.pop("cache_salt", None))
+        parts = images_in(fields.pop("multi_modal_data", None))
+        options = self.images.options(fields.pop("mm_processor_kwargs", None))
+        if parts:
+            self.images.check_count(len(parts))
+        checked = self._read_fields(fields, _uncut(room) if parts else room, add_special_tokens)
+        if parts:
+            checked = self._with_images(checked, parts, options, room)
+        elif checked.text and self.images.token and self.images.token in checked.text:
+            raise InvalidInputError(f"the prompt has {self.images.token!r}, but no image in multi_modal_data")
+        return replace(checked, cache_salt=salt)
+
+    def _read_fields(self, fields: Mapping[str, Any], room: Room, add_special_tokens: bool) -> Prompt:
         if "prompt_embeds" in fields or "embeds_mask" in fields:
             token_ids, embeds = read_embeds(fields, self._info)
             if room.keep_last and len(token_ids) > room.keep_last:
@@ -114,7 +150,7 @@ class PromptReader:
             raise refusal("a prompt", "a string or {'prompt_token_ids': [...]} or {'prompt_embeds': rows}", text)
         else:
             checked = self._read_text(text, None, room, add_special_tokens=add_special_tokens and bool(text))
-        return replace(checked, cache_salt=salt)
+        return checked
 
     def read_chat(
         self,
@@ -124,6 +160,7 @@ class PromptReader:
         /,
         *,
         add_special_tokens: bool = False,
+        mm_processor_kwargs: object = None,
         **template_options: Any,
     ) -> Prompt:
         """A conversation, through the tokenizer's chat template, which itself writes BOS and other special tokens."""
@@ -133,8 +170,16 @@ class PromptReader:
         if not (template_options.get("chat_template") or tokenizer.chat_template):
             raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
         check_size = partial(self._check_size, room=room, noun="the conversation")
-        chat, form = self._renderer.render(messages, toolset, template_options, check_size)
-        prompt = self._read_text(chat.text, chat.typed, room, add_special_tokens=add_special_tokens)
+        options, num_images = self.images.options(mm_processor_kwargs), count_images(messages)
+        images = ImagePlaceholders(self.images.check_count(num_images)) if num_images else None
+        chat, form = self._renderer.render(messages, toolset, template_options, check_size, images)
+        if self.images.model:  # A processor's template may leave BOS to the tokenizer, as transformers then adds it.
+            add_special_tokens |= not chat.text.startswith(tokenizer.bos_token or "")
+        text_room = _uncut(room) if images else room
+        prompt = self._read_text(chat.text, chat.typed, text_room, add_special_tokens=add_special_tokens)
+        self.images.check_chat(prompt.token_ids, num_images)
+        if images:
+            prompt = self._with_images(prompt, images.in_order, options, room)
         return replace(prompt, is_continued=bool(template_options.get("continue_final_message")), form=form)
 
     def check_ids(self, where: str, token_ids: Sequence[int]) -> tuple[int, ...]:
@@ -160,6 +205,21 @@ class PromptReader:
             token_ids = encoder.with_special_tokens(token_ids)
         return replace(self._fit(token_ids, room), text=text)
 
+    def _with_images(
+        self, prompt: Prompt, parts: Sequence[ImagePart], options: Mapping[str, Any], room: Room
+    ) -> Prompt:
+        if prompt.embeds:
+            raise InvalidInputError("give either prompt_embeds or multi_modal_data")
+        token_ids, images = self.images.expand(prompt.token_ids, parts, options, self._encoder)
+        if room.keep_last and len(token_ids) > room.keep_last:
+            raise InvalidInputError("truncate_prompt_tokens cannot cut a prompt with images")
+        if len(token_ids) > room.num_tokens:
+            of_images = sum(image.num_rows for image in images)
+            raise PromptTooLongError(
+                f"the prompt is too long: its {len(token_ids)} tokens, {of_images} of them for images, {room.reason}"
+            )
+        return replace(prompt, token_ids=self.check_ids("the prompt", token_ids), images=images)
+
     def _check_size(self, text: str, room: Room, noun: str) -> None:
         if len(text) > room.num_chars and not room.keep_last:
             raise PromptTooLongError(f"{noun}'s {len(text):,} characters are too long: they {room.reason}")
@@ -178,6 +238,10 @@ def checked_salt(salt: object) -> str | None:
     if salt is None or (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_CHARS):
         return salt
     raise refusal("cache_salt", f"a string of 1 to {MAX_SALT_CHARS} characters", salt)
+
+
+def _uncut(room: Room) -> Room:
+    return replace(room, keep_last=None)
 
 
 def _prompt_fields(prompt: object) -> dict[str, Any]:

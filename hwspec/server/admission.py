@@ -5,15 +5,16 @@ from __future__ import annotations
 from hwspec.server.errors import ApiError
 
 MAX_QUEUED_TOKENS = 2**25  # prompt tokens over all choices, which take up to 16 bytes each
+MAX_QUEUED_IMAGE_BYTES = 2**30  # of image files, and of the rows that they become
 _CHOICES_PER_SURE_PLACE = 16
 
 
 class QueueLimits:
-    """Counts the choices that run or wait, and their prompts' tokens."""
+    """Counts the choices that run or wait, and their prompts' tokens and images."""
 
     def __init__(self, max_choices: int) -> None:
         self.max_choices = max_choices
-        self.num_choices = self.num_tokens = self.num_requests = 0
+        self.num_choices = self.num_tokens = self.num_image_bytes = self.num_requests = 0
 
     def check_room(self, count: int, held: int) -> None:
         """Raise unless a request that holds `held` choices could hold `count`. Any thread may ask."""
@@ -30,7 +31,7 @@ class Ticket:
 
     def __init__(self, queue: QueueLimits) -> None:
         self._queue = queue
-        self.num_choices = self._num_tokens = 0
+        self.num_choices = self._num_tokens = self._num_image_bytes = 0
 
     def __enter__(self) -> Ticket:
         self._queue.num_requests += 1
@@ -54,9 +55,19 @@ class Ticket:
         self._queue.num_tokens += count - self._num_tokens
         self._num_tokens = count
 
+    def set_image_bytes(self, count: int) -> None:
+        if count > MAX_QUEUED_IMAGE_BYTES:
+            message = f"the images take {count:,} bytes, and this server holds at most {MAX_QUEUED_IMAGE_BYTES:,}"
+            raise ApiError(400, f"{message}; send fewer images", "messages")
+        if self._queue.num_image_bytes + count - self._num_image_bytes > MAX_QUEUED_IMAGE_BYTES:
+            raise _full()
+        self._queue.num_image_bytes += count - self._num_image_bytes
+        self._num_image_bytes = count
+
     def close(self) -> None:
         self.set_choices(0)
         self.set_tokens(0)
+        self.set_image_bytes(0)
 
 
 def _full() -> ApiError:

@@ -53,6 +53,17 @@ class ServedLLM(AsyncLLM):
     def compile(self, checked: Sequence[Checked]) -> list[Checked]:
         return self._with_grammars(checked, numbered=False)
 
+    def load_image_processor(self) -> None:
+        self._reader.images.load_processor()
+
+    def image_bytes(self, checked: Sequence[Checked]) -> int:
+        """The memory of the prompts' image files, and of their rows."""
+        files = sum(len(image.picture.data) for prompt, _ in checked for image in prompt.images)
+        return files + sum(self._image_bytes(prompt) for prompt, _ in checked)
+
+    async def encode_images(self, checked: Sequence[Checked]) -> list[Checked]:
+        return await self._encode_images(checked)
+
     def tokenize(self, body: TokenizeRequest | ChatRequest, chat_template: str | None, room: Room) -> Sequence[int]:
         """The ids that the same text or conversation has as a prompt."""
         text = body.prompt if isinstance(body, TokenizeRequest) else None
@@ -71,6 +82,8 @@ class ServedLLM(AsyncLLM):
 
     def fail_open_calls(self, cause: str) -> None:
         """Fail every open `events` stream now, where the engine would first finish its step. Call on the event loop."""
+        if self._image_encoder:
+            self._image_encoder.close(cause)
         for queue in self._queues:
             queue.put_nowait((0, EngineDeadError(cause)))
 

@@ -49,6 +49,16 @@ class RefusalPart(JsonObject):
     refusal: str
 
 
+class ImageUrl(JsonObject):
+    url: str = Field(description="a data: URL")
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class ImagePart(JsonObject):
+    type: Literal["image_url"]
+    image_url: ImageUrl | str
+
+
 class Prediction(JsonObject):
     type: Literal["content"] = "content"
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
@@ -64,14 +74,18 @@ class Message(JsonObject):
     model_config = ConfigDict(extra="allow", json_schema_extra=_CONTENT_UNLESS_ASSISTANT)
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | Annotated[list[TextPart | RefusalPart], Field(fail_fast=True)] | None = Field(
-        None, description="a string or a list of text parts"
+    content: str | Annotated[list[TextPart | RefusalPart | ImagePart], Field(fail_fast=True)] | None = Field(
+        None, description="a string or a list of text parts and image_url parts"
     )
 
     def for_template(self) -> dict[str, Any]:
-        content = [vars(part) for part in self.content] if isinstance(self.content, list) else self.content
+        content = [_fields_of(part) for part in self.content] if isinstance(self.content, list) else self.content
         role = "system" if self.role == "developer" else self.role  # OpenAI's newer name, which few templates know
         return {**(self.model_extra or {}), "role": role, "content": content}
+
+
+def _fields_of(part: JsonObject) -> dict[str, Any]:
+    return part.model_dump() if isinstance(part, ImagePart) else vars(part)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -101,6 +115,7 @@ class _Conversation(_Text):
     tools: list[Any] | None = Field(None, description="a list of tools")
     tool_choice: str | dict[str, Any] | None = Field(None, description="'none', 'auto', 'required' or a function")
     parallel_tool_calls: bool = True
+    mm_processor_kwargs: dict[str, Any] | None = Field(None, description="an object")
 
     @model_validator(mode="after")
     def _only_an_assistant_needs_no_content(self) -> Self:
@@ -125,6 +140,7 @@ class _Conversation(_Text):
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             add_special_tokens=self.adds_special_tokens,
+            mm_processor_kwargs=self.mm_processor_kwargs,
         )
 
     @property

@@ -50,6 +50,7 @@ class Service:
         self._chat_template, self._stats_seconds = options.chat_template, options.stats_seconds
         if options.chat_template:  # fail at start, where the operator sees it, and not in each client's request
             llm.check_template(options.chat_template)
+        llm.load_image_processor()
         self._queue = QueueLimits(llm.describe().max_num_seqs + options.max_queued)
         self._num_responses = 0  # not yet sent to their end
         self._speller = Speller(llm.vocabulary)
@@ -142,11 +143,10 @@ class Service:
         ticket.set_choices(sum(params.n for _, params in job.checked))
         ticket.set_tokens(job.num_queued_tokens)
         call.answer_claim.add(job.num_echo_bytes)
-        return (
-            await self._compilers.run(job.num_grammar_chars, partial(job.compiled, self.llm))
-            if job.needs_grammar
-            else job
-        )
+        ticket.set_image_bytes(self.llm.image_bytes(job.checked))
+        if job.needs_grammar:
+            job = await self._compilers.run(job.num_grammar_chars, partial(job.compiled, self.llm))
+        return replace(job, checked=await self.llm.encode_images(job.checked))
 
     async def _in_lane(self, read_body: Callable[[], T], call: Call, ticket: Ticket) -> T:
         """A request counts as one choice until its body has been read."""

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from hwspec.errors import InvalidInputError
 from hwspec.options import refusal
+from hwspec.text.image_parts import ImagePlaceholders
 from hwspec.text.messages import (
     Message,
     called_functions,
     read_message,
     with_joined_parts,
     with_parsed_arguments,
+    with_parts,
     with_tool_calls,
 )
 
@@ -71,12 +74,16 @@ class ChatTemplate:
         except InvalidInputError:
             return None
 
-    def fit(self, conversation: Sequence[object], tools: Sequence[Message] = ()) -> tuple[list[Message], str]:
+    def fit(
+        self, conversation: Sequence[object], tools: Sequence[Message] = (), images: ImagePlaceholders | None = None
+    ) -> tuple[list[Message], str]:
         """The messages in the form that this template reads, and their text.
 
         Templates differ in what they take, and do not say. So the forms are tried.
         """
         messages = self._fit_parts(self._fit_roles([read_message(message) for message in conversation]))
+        if images:
+            messages = images.for_template(messages, cache(partial(self._reads_images, images.token)))
         if "function_call" not in str(self.source):
             messages = [with_tool_calls(message) for message in messages]
         if tools:
@@ -97,7 +104,14 @@ class ChatTemplate:
         return [message | {"role": renamed.get(message["role"], message["role"])} for message in messages]
 
     def _fit_parts(self, messages: list[Message]) -> list[Message]:
-        """Content stays a list of parts where the template reads one. Otherwise the parts are joined by line feeds."""
+        """Content stays a list of parts where the template reads one. Otherwise the parts are joined by line feeds.
+
+        A template for images may read only lists, and leave out a string without an error. Strings then become parts.
+        """
+        if "image" in self.source:
+            roles = {message["role"] for message in messages}
+            only_parts = {role for role in roles if _TRIAL_TEXTS[0] not in self._trial(role)}
+            messages = [with_parts(message) if message["role"] in only_parts else message for message in messages]
         roles = {message["role"] for message in messages if isinstance(message.get("content"), list)}
         as_parts = {role for role in roles if self._reads_parts(role)}
         return [message if message["role"] in as_parts else with_joined_parts(message) for message in messages]
@@ -106,6 +120,10 @@ class ChatTemplate:
         text = self._trial(role, [{"type": "text", "text": text} for text in _TRIAL_TEXTS])
         # A template that expects a string fails, or leaves the list out, or prints it with the quotes of its strings.
         return all(part in text and f"'{part}'" not in text and f'"{part}"' not in text for part in _TRIAL_TEXTS)
+
+    def _reads_images(self, token: str, role: str) -> bool:
+        text = self._trial(role, [{"type": "image"}, {"type": "text", "text": _TRIAL_TEXTS[0]}])
+        return token in text and _TRIAL_TEXTS[0] in text
 
     def _trial(self, role: str, content: object = _TRIAL_TEXTS[0]) -> str:
         """The text of a short conversation with one such message, or "" if the template refuses it."""

@@ -11,6 +11,7 @@ from hwspec.config import EngineConfig
 from hwspec.options import refusal
 from hwspec.text.answers.form import AnswerForm
 from hwspec.text.chat import ChatTemplate
+from hwspec.text.image_parts import PRIVATE_USE, ImagePlaceholders
 from hwspec.text.messages import read_message, with_joined_parts
 from hwspec.text.reasoning import PARSERS, Reasoning, find_reasoning
 from hwspec.text.tools.formats import FORMATS, HERMES, find_format
@@ -18,8 +19,6 @@ from hwspec.text.tools.teaching import Abilities, teach
 from hwspec.text.tools.toolset import Toolset
 from hwspec.text.typed_tokens import ChatText, TypedTokenFinder
 from hwspec.text.vocabulary import Vocabulary
-
-_PRIVATE_USE = range(0xF0000, 0xFFFFE)
 
 
 def check_parsers(config: EngineConfig) -> None:
@@ -40,7 +39,7 @@ class Renderer:
         # A special token in a message counts as typed. So one that `teach` writes there has a secret placeholder,
         # which is as long as the token, and leaves the places of the typed ones as they are.
         special = {tag for format in FORMATS.values() for tag in format.tags} & vocabulary.special_ids.keys()
-        self._placeholders = {tag: "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in tag) for tag in special}
+        self._placeholders = {tag: "".join(chr(secrets.choice(PRIVATE_USE)) for _ in tag) for tag in special}
 
     def render(
         self,
@@ -48,8 +47,14 @@ class Renderer:
         toolset: Toolset | None,
         options: Mapping[str, Any],
         check_size: Callable[[str], None],
+        images: ImagePlaceholders | None = None,
     ) -> tuple[ChatText, AnswerForm]:
-        """`options` are the template's. `check_size` sees the text before more time is spent on it."""
+        """`options` are the template's. `check_size` sees the text before more time is spent on it.
+
+        `images` gets the conversation's images, each of which has its token in the text.
+        """
+        if images:
+            conversation = images.hide(conversation)
         template = ChatTemplate.of(self._tokenizer, options, has_tools=bool(toolset and toolset.declared))
         form, tools = AnswerForm(), []
         if toolset:
@@ -58,11 +63,13 @@ class Renderer:
             able, declared = self._abilities_of(template, known is not None), list(toolset.declared.values())
             conversation = teach([*map(read_message, conversation)], declared, form.format, able, self._placeholders)
             tools = [tool.for_template() for tool in declared if able.tools]
-        messages, text = template.fit(conversation, tools)
+        messages, text = template.fit(conversation, tools, images)
         check_size(text)
         chat = self._typed_tokens.find(template, messages, text)
         for tag, placeholder in self._placeholders.items() if toolset else ():
             chat = replace(chat, text=chat.text.replace(placeholder, tag))
+        if images:
+            chat = replace(chat, text=images.reveal(chat.text))
         return chat, replace(form, reasoning=self._reasoning(template, conversation[-1], chat.text))
 
     def _abilities_of(self, template: ChatTemplate, has_known_format: bool) -> Abilities:

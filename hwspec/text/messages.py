@@ -38,6 +38,11 @@ def with_joined_parts(message: Message) -> Message:
     return message | {"content": "\n".join(part["text"] for part in parts)} if isinstance(parts, list) else message
 
 
+def with_parts(message: Message) -> Message:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
 def with_tool_calls(message: Message) -> Message:
     """Turn the older `function_call` into `tool_calls`."""
     if "function_call" not in message or "tool_calls" in message:
@@ -104,7 +109,7 @@ def _text_parts(content: object) -> list[dict[str, str]]:
         texts = [_text_of(part) for part in content]
         if all(isinstance(text, str) for text in texts):
             return [{"type": "text", "text": text} for text in texts]
-    raise refusal("a message's content", "a string or a list of text parts", content)
+    raise refusal("a message's content", "a string or a list of text parts and images", content)
 
 
 def _text_of(part: Any) -> Any:

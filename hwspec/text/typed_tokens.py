@@ -114,7 +114,7 @@ class TypedTokenFinder:
         for message in hidden:
             # A template may join parts with nothing between them, so a token can begin in one and end in the next.
             for part in message["content"][:-1] if isinstance(message.get("content"), list) else ():
-                if beginning := self._unfinished_token(part["text"].rstrip()):
+                if beginning := self._unfinished_token(part.get("text", "").rstrip()):
                     before, _, after = part["text"].rpartition(beginning)
                     part["text"] = before + hide_token(beginning) + after
         return hidden, tokens

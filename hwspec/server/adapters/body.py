@@ -11,6 +11,7 @@ from hwspec.server.body import Body
 from hwspec.server.errors import ApiError, wrong
 from hwspec.server.parsing import validated
 from hwspec.server.protocol import ChatRequest, Prediction
+from hwspec.text.image_parts import is_image_part
 from hwspec.text.messages import tool_call
 
 Json = dict[str, Any]
@@ -34,6 +35,7 @@ class AdaptedBody(Body):
     speculative: bool | None = None
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, bool] | None = None
+    mm_processor_kwargs: Json | None = None
     structured_outputs: Json | None = None
     prediction: Prediction | str | None = None
 
@@ -54,9 +56,9 @@ class Conversation:
     def __init__(self) -> None:
         self._messages: list[Json] = []
 
-    def add(self, role: str, texts: Sequence[str], **fields: str) -> None:
+    def add(self, role: str, content: Sequence[str | Json], **fields: str) -> None:
         """Several system messages at the start become one, since some templates take no second."""
-        parts = [{"type": "text", "text": text} for text in texts]
+        parts = [{"type": "text", "text": each} if isinstance(each, str) else each for each in content]
         if role == "assistant":
             self._turn()["content"] += parts
         elif role == "system" and [message["role"] for message in self._messages[:2]] == ["system"]:
@@ -84,6 +86,11 @@ def texts_of(content: object, where: str, kinds: Sequence[str]) -> list[str]:
     if isinstance(content, str):
         return [content]
     return [text_of(part, place, kinds) for place, part in objects_of(content, where, "a string or a list of parts")]
+
+
+def image_part(url: str, detail: object = None) -> Json:
+    """As a chat completion has it."""
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
 def text_of(part: Json, where: str, kinds: Sequence[str]) -> str:
@@ -117,7 +124,11 @@ def unsupported_type(fields: Json, where: str) -> ApiError:
 
 def _joined_texts(message: Json) -> Json:
     parts = message["content"]
-    joined = {"content": parts if len(parts) > 1 else "".join(part["text"] for part in parts)}
+    joined = {
+        "content": parts
+        if len(parts) > 1 or any(map(is_image_part, parts))
+        else "".join(part["text"] for part in parts)
+    }
     if "reasoning_content" in message:
         joined["reasoning_content"] = joined["reasoning"] = "\n".join(message["reasoning_content"])
     return joined

@@ -11,6 +11,7 @@ from hwspec.server.adapters.body import (
     AdaptedBody,
     Conversation,
     Json,
+    image_part,
     objects_of,
     refuse_others,
     string_of,
@@ -91,7 +92,8 @@ class MessagesRequest(CountTokensRequest):
 
 def _add_blocks(conversation: Conversation, role: str, blocks: object, where: str) -> None:
     """A user's tool results become messages of their own, before its text."""
-    texts, has_results = [], False
+    content: list[str | Json] = []
+    has_results = False
     for place, block in objects_of(blocks, where, "a string or a list of blocks"):
         match role, block.get("type"):
             case "assistant", "thinking":
@@ -103,14 +105,36 @@ def _add_blocks(conversation: Conversation, role: str, blocks: object, where: st
                     raise wrong(f"{place}.input", "an object", arguments)
                 conversation.add_call(string_of(block, "id", place), string_of(block, "name", place), arguments)
             case "user", "tool_result":
-                result = texts_of(block.get("content") or "", f"{place}.content", ["text"])
-                result = ["Error: " + "\n".join(result)] if block.get("is_error") else result
-                conversation.add("tool", result, tool_call_id=string_of(block, "tool_use_id", place))
+                conversation.add("tool", _result(block, place), tool_call_id=string_of(block, "tool_use_id", place))
                 has_results = True
+            case "user", "image":
+                content.append(_image(block, place))
             case _:
-                texts.append(text_of(block, place, ["text"]))
-    if texts or not has_results:
-        conversation.add(role, texts)
+                content.append(text_of(block, place, ["text"]))
+    if content or not has_results:
+        conversation.add(role, content)
+
+
+def _result(block: Json, where: str) -> list[str | Json]:
+    given = block.get("content") or ""
+    blocks = [{"type": "text", "text": given}] if isinstance(given, str) else given
+    content = [
+        _image(each, place) if each.get("type") == "image" else text_of(each, place, ["text"])
+        for place, each in objects_of(blocks, f"{where}.content", "a string or a list of parts")
+    ]
+    if not block.get("is_error"):
+        return content
+    message = "\n".join(each for each in content if isinstance(each, str))
+    return [f"Error: {message}", *(each for each in content if not isinstance(each, str))]
+
+
+def _image(block: Json, where: str) -> Json:
+    match source := block.get("source"):
+        case {"type": "base64", "data": str() as data}:
+            return image_part(f"data:;base64,{data}")
+        case {"type": "url", "url": str() as url}:
+            return image_part(url)
+    raise wrong(f"{where}.source", "of the type 'base64' with data, or 'url' with a data: URL", source)
 
 
 def _tool(tool: Json, where: str) -> Json:

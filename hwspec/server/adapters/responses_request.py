@@ -11,9 +11,11 @@ from hwspec.server.adapters.body import (
     AdaptedBody,
     Conversation,
     Json,
+    image_part,
     objects_of,
     refuse_others,
     string_of,
+    text_of,
     texts_of,
     unsupported_type,
 )
@@ -99,8 +101,8 @@ def _add_item(conversation: Conversation, item: Json, where: str) -> None:
         case "message":
             if (role := item.get("role")) not in ("user", "assistant", "system", "developer"):
                 raise wrong(f"{where}.role", "'user', 'assistant', 'system' or 'developer'", role)
-            texts = texts_of(item.get("content"), f"{where}.content", _TEXT_PARTS)
-            conversation.add("system" if role == "developer" else role, texts)
+            content = _content(item.get("content"), f"{where}.content")
+            conversation.add("system" if role == "developer" else role, content)
         case "reasoning":
             name = "content" if item.get("content") else "summary"
             conversation.add_reasoning(
@@ -109,10 +111,24 @@ def _add_item(conversation: Conversation, item: Json, where: str) -> None:
         case "function_call":
             conversation.add_call(*(string_of(item, name, where) for name in ("call_id", "name", "arguments")))
         case "function_call_output":
-            texts = texts_of(item.get("output"), f"{where}.output", _TEXT_PARTS)
-            conversation.add("tool", texts, tool_call_id=string_of(item, "call_id", where))
+            output = _content(item.get("output"), f"{where}.output")
+            conversation.add("tool", output, tool_call_id=string_of(item, "call_id", where))
         case _:
             raise unsupported_type(item, where)
+
+
+def _content(given: object, where: str) -> list[str | Json]:
+    if isinstance(given, str):
+        return [given]
+    return [
+        _image(part, place) if part.get("type") == "input_image" else text_of(part, place, _TEXT_PARTS)
+        for place, part in objects_of(given, where, "a string or a list of parts")
+    ]
+
+
+def _image(part: Json, where: str) -> Json:
+    refuse_others(part, where, ("type", "image_url", "detail"))  # The server keeps no files, so it has no file_id.
+    return image_part(string_of(part, "image_url", where), part.get("detail"))
 
 
 def _response_format(text: Json) -> Json | None:

@@ -38,8 +38,9 @@ class DraftModelSource(DraftSource):
 
     _shift = 0  # how many cache entries before its own position a token stands
 
-    def __init__(self, worker: ModelWorker, acceptance: Acceptance, topk: int) -> None:
-        self._worker, self._info = worker, worker.describe()
+    def __init__(self, worker: ModelWorker, acceptance: Acceptance, topk: int, takes_embeds: bool = False) -> None:
+        """With `takes_embeds` the draft reads a prompt's given rows, such as an image's, and otherwise their tokens."""
+        self._worker, self._info, self._takes_embeds = worker, worker.describe(), takes_embeds
         self._acceptance, self._topk = acceptance, topk
 
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
@@ -79,6 +80,9 @@ class DraftModelSource(DraftSource):
         slots.draft_computed[index.slot] = ends
         max_context = min(int(batch.max_context[fed].max()), self._info.max_model_len)
         window = slots.window(batch.slot[fed], ends - index.width, inputs[fed], max_context)
+        # A device's starts are read only for a prompt's chunks: reading waits, and decoding feeds at most two tokens.
+        if self._takes_embeds and (slots.on_host or inputs.max() > 2) and slots.has_embeds(batch.slot[fed]):
+            window = slots.with_embeds(window, batch.slot[fed], (ends - index.width).cpu().numpy())
         return DraftPass(self._forward(window, slots), parent_rows=np.cumsum(inputs) - 1)
 
     def _first_level(self, batch: Batch, slots: Slots, first_pass: DraftPass) -> Level:

@@ -114,4 +114,6 @@ class Lineup:
         acceptance, topk = ACCEPTANCES[self.config.acceptance], self.config.topk
         if self.alignment:
             return EagleSource(self.draft, acceptance, topk, self.target, self.alignment)
-        return DraftModelSource(self.draft, acceptance, topk)
+        # Rows mean something only to the model that they were made for, which may draft for itself when quantized.
+        is_same_model = self.draft.config.model == self.target.config.model
+        return DraftModelSource(self.draft, acceptance, topk, is_same_model and self.draft.capabilities.prompt_embeds)

@@ -118,6 +118,9 @@ class Slots:
             max_context_len=max_context_len,
         )
 
+    def has_embeds(self, slots: np.ndarray) -> bool:
+        return any(self.admitted[slot].embeds for slot in slots.tolist())
+
     def with_embeds(self, window: Window, slots: np.ndarray, starts: np.ndarray) -> Window:
         """Add the prompt embeddings that fall in a window. `starts` is where each sequence's first token stands in its
         text, which the host knows within a prompt; past the prompt, an upper bound will do."""
