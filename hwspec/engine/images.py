@@ -57,7 +57,7 @@ class ImageReader:
         options = {**(self._config.mm_processor_kwargs or {}), **processor_options(given)}
         if options:
             taken = self._model("mm_processor_kwargs").family.options
-            refuse_unknown(options, taken, f"mm_processor_kwargs for {self._info.config.model!r}")
+            refuse_unknown(options, taken, "this model's mm_processor_kwargs")
         return options
 
     def expand(
@@ -105,7 +105,7 @@ class ImageReader:
             raise InvalidInputError(f"{needed_for} needs the model's tokenizer, and none is loaded")
         if self.model is None:
             raise InvalidInputError(
-                f"{needed_for} is not supported by {self._info.config.model!r}: hwspec runs no image encoder for it. "
+                f"{needed_for} is not supported by this model: hwspec runs no image encoder for it. "
                 "Images need an Idefics3 (SmolVLM) or a LLaVA, in transformers' files"
             )
         return self.model

@@ -11,6 +11,7 @@ from hwspec import vllm_options
 from hwspec.cli import app as cli_app
 from hwspec.cli.command import Command
 from hwspec.cli.flags import ModelArgument, Settings, with_option_flags
+from hwspec.images.options import ImageConfig
 
 
 class Loading(Exception):
@@ -348,6 +349,7 @@ def test_vllm_flags_that_ask_for_nothing_change_nothing(asked, config):
 @pytest.mark.parametrize("choice", [0, -1])
 def test_a_file_takes_each_value_that_python_takes(asked, config, choice):
     options = {name: (values or [None])[choice] for name, values in vllm_options.OF_LLM.items()}
+    options = ImageConfig.split_off(options)[1]  # `generate` has flags of its own for these
     text = json.dumps({name: 7 if value is int else value for name, value in options.items()})
     assert asked("generate", "m", "hi", *config(text)) == ("m", {})
 

@@ -334,7 +334,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         (RESPONSES, {"max_output_tokens": 5000}, "maximum context length"),
         (MESSAGES, {"max_tokens": None}, "max_tokens is required"),
         (MESSAGES, {"max_tokens": 5000}, "maximum context length"),
-        (MESSAGES, {"messages": IMAGE}, "messages[0].content[0] has the type 'image'"),
+        (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].source must be"),
         (MESSAGES, {"messages": [{"role": "tool", "content": ""}]}, "messages[0].role must be"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0] has the type 'bash_20250124'"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, "there are no tools"),

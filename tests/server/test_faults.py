@@ -15,7 +15,7 @@ from tests.server.puppet import POISON
 pytestmark = pytest.mark.xdist_group("server")
 
 LONG = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "temperature": 0}
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+IMAGE = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
 BAD_COMPLETIONS = [
     ({"prompt": ""}, "empty"),
     ({"prompt": []}, "empty"),

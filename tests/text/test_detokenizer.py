@@ -145,7 +145,7 @@ def test_no_other_field_of_a_message_can_forge_one(make_llm):
         ("Hi", {}, "a conversation must be"),
         ([], {}, "a conversation must be"),
         ([{"content": "Hi"}], {}, "'role'"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "text parts"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "text parts"),
         ([{"role": "user", "content": "Hi"}], {"chat_template": "{{ raise_exception('no users') }}"}, "no users"),
     ],
 )
