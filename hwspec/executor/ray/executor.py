@@ -23,6 +23,7 @@ from hwspec.executor.ray.rank import Location
 from hwspec.executor.ray.ranks import MAX_STEPS_IN_FLIGHT, Call, Ranks
 from hwspec.ops.group import Group
 from hwspec.options import refusal
+from hwspec.source.adapter import needs_hub
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import Step, StepResult
@@ -154,7 +155,7 @@ class RayExecutor(BaseExecutor):
 def _check_models(worker: BaseWorker) -> dict[str, str]:
     """Fail before any actor is placed if a model is out of reach. Returns what ranks need in their environment."""
     names = [name for config in worker.read_configs() for name in (config.model, config.tokenizer) if name]
-    if all(os.path.isdir(os.path.expanduser(name)) for name in names):
+    if not any(map(needs_hub, names)):
         return {}
     # The token is sent as a call's argument, because Ray writes a runtime environment to its logs. The endpoint is sent
     # with it, so that no rank presents the token to a different Hub.

@@ -157,16 +157,6 @@ def test_shards_that_disagree_on_a_tensor_are_refused(tmp_path, make_llm):
         make_llm(tmp_path)
 
 
-def test_an_adapter_beside_the_weights_is_refused_in_a_target_a_draft_and_an_eagle_head(tmp_path, make_llm):
-    model = tiny.make_model()
-    base, head = tiny.save(tmp_path / "base", model), heads.make_head(tmp_path / "head", model).folder
-    for name in ("base", "head"):
-        (tmp_path / name / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    for options in ({"model": base}, *({"speculative_config": {"model": draft}} for draft in (base, head))):
-        with pytest.raises(InvalidInputError, match=r"adapter_config\.json describes a PEFT adapter"):
-            make_llm(**options)
-
-
 def test_an_eagle_head_with_one_tensor_under_two_names_is_refused(tmp_path, make_llm):
     head = heads.make_head(tmp_path, tiny.make_model())
     head.weights["model.norm.weight"] = torch.ones(64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -34,7 +35,14 @@ def read_head_spec(
     whether the EAGLE head and the target have random weights. Where the tensors and the config disagree, the tensors
     win. With `dummy`, or in a folder without weights, only the config is read.
     """
-    if holds_gguf(source) or (not dummy and adapter_base(source)):
+    if holds_gguf(source):
+        return None
+    if base := _adapter_base(source, dummy):
+        if method in HEAD_METHODS or _is_head(base, dummy):
+            raise InvalidInputError(
+                f"{source.name!r} is an adapter, and an adapter on an EAGLE head is not supported; merge it into the "
+                "head's weights, and save the result without adapter_config.json"
+            )
         return None
     config = HeadConfig(source.fetch("config.json") / "config.json")
     claimed = config.marks_a_head or method in HEAD_METHODS
@@ -72,6 +80,21 @@ def read_head_spec(
         spec = replace(spec, draft_token_ids=_draft_token_ids(source, tensors, spec))
         tensors.check_shapes(spec, can_borrow=spec.hidden_size == target.hidden_size)
     return replace(spec, lender=None if dummy_target else lender)
+
+
+def _adapter_base(source: Source, dummy: bool) -> Source | None:
+    """With dummy weights, an EAGLE head's config is all that is read of it."""
+    with suppress(InvalidInputError):  # An adapter has no config.json.
+        if dummy and _is_head(source, dummy):
+            return None
+    return adapter_base(source)
+
+
+def _is_head(source: Source, dummy: bool) -> bool:
+    config = HeadConfig(source.fetch("config.json") / "config.json")
+    if config.marks_a_head:
+        return True
+    return config.has_one_layer and not dummy and has_weights(source) and "fc.weight" in HeadTensors(source).shapes
 
 
 def _from_config(config: HeadConfig, num_layers: int, method: str, target: ModelSpec) -> HeadSpec:

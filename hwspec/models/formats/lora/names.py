@@ -1,0 +1,78 @@
+"""One name for a parameter, however a checkpoint or an adapter spells it.
+
+An adapter's names follow the model in memory, under the version of transformers that trained it. A checkpoint's often
+follow an older one. Both are brought to a common name, such as "layers.0.self_attn.q_proj.weight".
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from hwspec.models.weights.tensors import Entry, Tensors
+
+EMBEDDING, LM_HEAD = "embed_tokens.weight", "lm_head.weight"
+_RENAMINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in {
+        r"^((model|language_model|text_model|transformer|gpt_neox|decoder)\.)+": "",
+        r"^vision_tower\.vision_model\.": "vision_tower.",
+        r"^(wte|embed_in|word_embeddings|tok_embeddings)\.": "embed_tokens.",
+        r"^embed_out\.": "lm_head.",
+        r"\.block_sparse_moe\.input_linear\.weight$": ".mlp.experts.gate_up_proj",
+        r"\.block_sparse_moe\.output_linear\.weight$": ".mlp.experts.down_proj",
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.router\.layer\.": ".router.",
+        r"(\.experts\.\d+)\.w1\.": r"\1.gate_proj.",
+        r"(\.experts\.\d+)\.w3\.": r"\1.up_proj.",
+        r"(\.experts\.\d+)\.w2\.": r"\1.down_proj.",
+    }.items()
+]
+_OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(gate|up|down)_proj\.weight")
+
+
+class Piece(NamedTuple):
+    """A stored tensor that holds a parameter, or some rows of one expert in it."""
+
+    stored: str
+    expert: int | None = None
+    first_row: int = 0
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
+def common_name(name: str) -> str:
+    for pattern, replacement in _RENAMINGS:
+        name = pattern.sub(replacement, name)
+    return name
+
+
+def in_stack(name: str) -> str | None:
+    """The parameter in which transformers 5 stacks this one with those of the other experts, if it is an expert's."""
+    if not (match := _OF_ONE_EXPERT.fullmatch(name)):
+        return None
+    return f"{match[1]}.down_proj" if match[3] == "down" else f"{match[1]}.gate_up_proj"
+
+
+def find_parameters(base: Tensors) -> dict[str, Parameter]:
+    """The base model's parameters by common name. Experts that are stored one by one are also there as stacks."""
+    parameters: dict[str, Parameter] = {}
+    for stored, entry in base.entries.items():
+        name = common_name(stored)
+        parameters.setdefault(name, Parameter(entry.shape, [])).pieces.append(Piece(stored))
+        if (stack := in_stack(name)) and len(entry.shape) == 2:
+            parameters[stack] = _with_expert(parameters.get(stack), name, stored, entry)
+    return parameters
+
+
+def _with_expert(stack: Parameter | None, name: str, stored: str, entry: Entry) -> Parameter:
+    """A stack has each expert's rows of the gate, then those of the up projection."""
+    match = _OF_ONE_EXPERT.fullmatch(name)
+    assert match, name
+    expert, kind, (rows, columns) = int(match[2]), match[3], entry.shape
+    count, pieces = (stack.shape[0], stack.pieces) if stack else (0, [])
+    pieces.append(Piece(stored, expert, rows if kind == "up" else 0))
+    return Parameter((max(count, expert + 1), rows if kind == "down" else 2 * rows, columns), pieces)
