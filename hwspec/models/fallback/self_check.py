@@ -25,6 +25,14 @@ class _Span(NamedTuple):
     stop: int
 
 
+# The spans of each window. Those of one token are as in decoding.
+_CUTS = (
+    (_Span(0, 0, 2), _Span(1, 0, 1)),
+    (_Span(1, 1, 6), _Span(0, 2, 3)),
+    (_Span(0, 3, TEXT_LENGTH), _Span(1, 6, TEXT_LENGTH)),
+)
+
+
 @torch.no_grad()
 def self_check(fallback: FallbackModel, block_size: int) -> None:
     """Raise, with only the cause, unless windows over two random texts give the model's own logits."""
@@ -41,7 +49,7 @@ def self_check(fallback: FallbackModel, block_size: int) -> None:
         raise InvalidInputError(
             "it does not take its positions from position_ids, counted from 0, or it mixes tokens outside attention"
         )
-    if not (distance := _distance(probe.in_two_windows(), own)) <= _ROUNDING[ops.dtype]:
+    if not (distance := _distance(probe.in_several_windows(), own)) <= _ROUNDING[ops.dtype]:
         hint = "" if ops.dtype == torch.float32 else "; if rounding is the cause, dtype='float32' works"
         raise InvalidInputError(f"on hwspec's attention its logits are {distance:.1%} off its own{hint}")
 
@@ -70,15 +78,17 @@ class _Probe:
     def in_one_window(self) -> Tensor:
         return self._fallback.logits(self._fallback.forward(self._whole, self._caches))
 
-    def in_two_windows(self) -> Tensor:
-        """The second window has the rest of a prompt, and one token as in decoding."""
-        length, middle = self._length, self._length // 2
-        cuts = [_Span(0, 0, middle), _Span(1, 0, length - 1)], [_Span(0, middle, length), _Span(1, length - 1, length)]
+    def in_several_windows(self) -> Tensor:
+        """The cuts come early, so that most tokens read what an earlier window has cached."""
         for cache in self._caches:
             cache.zero_()  # The other passes have left the right keys and values there.
-        windows = [self._window(spans) for spans in cuts]
-        early, late = (self._fallback.forward(window, self._caches).split(window.query_lens) for window in windows)
-        return self._fallback.logits(torch.cat((early[0], late[0], early[1], late[1])))
+        hidden: dict[_Span, Tensor] = {}
+        for cut in _CUTS:
+            spans = [_Span(text, start, min(stop, self._length)) for text, start, stop in cut if start < self._length]
+            if spans:
+                window = self._window(spans)
+                hidden |= zip(spans, self._fallback.forward(window, self._caches).split(window.query_lens), strict=True)
+        return self._fallback.logits(torch.cat([hidden[span] for span in sorted(hidden)]))
 
     def _window(self, spans: Sequence[_Span]) -> Window:
         size, widths = self._block_size, tuple(span.stop - span.start for span in spans)
