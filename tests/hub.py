@@ -39,7 +39,8 @@ class _Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": _etag(f)} for f in files]
             self._answer(200, {}, json.dumps(listing).encode())
         else:
-            self._answer(200, {}, json.dumps({"id": "owner/model", "sha": COMMIT}).encode())
+            siblings = [{"rfilename": file.name} for file in self.server.folder.iterdir()]
+            self._answer(200, {}, json.dumps({"id": "owner/model", "sha": COMMIT, "siblings": siblings}).encode())
 
     def do_HEAD(self):
         self.do_GET()

@@ -15,6 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hwspec import InvalidInputError
 from hwspec.source import base as source
+from hwspec.source.gguf.finding import find_parts, holds_gguf
+from tests import tiny
+from tests.gguf_files import convert
 from tests.hub import COMMIT, EVERY_FILE, Hub
 
 NAME, END = "owner/model", 7
@@ -177,3 +180,101 @@ def test_a_whole_file_on_the_hub_loads_beside_an_index_whose_shards_are_gone(hub
     index = {"weight_map": {"lm_head.weight": "model-00001-of-00002.safetensors"}}
     (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert_whole(make_llm(NAME))
+
+
+GGUF_FILES = [
+    "m-BF16.gguf",
+    "m-F16.gguf",
+    "mmproj-F16.gguf",
+    "m.q4_k_m.gguf",
+    "m-Q4_K_M-00001-of-00002.gguf.txt",
+    "m-Q5_0.gguf",
+    "m-Q5_0-00001-of-00001.gguf",
+    "m-Q8_0.gguf",
+    "other-Q8_0.gguf",
+    "Q6_K/m-00002-of-00002.gguf",
+    "Q6_K/m-00001-of-00002.gguf",
+]
+
+
+@pytest.fixture
+def gguf_folder(tmp_path):
+    (tmp_path / "Q6_K").mkdir()
+    for file in GGUF_FILES:
+        (tmp_path / file).touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("ending", "files"),
+    [
+        ("", ["m.q4_k_m.gguf"]),
+        (":F16", ["m-F16.gguf"]),
+        (":q5_0", ["m-Q5_0.gguf"]),
+        (":other-Q8_0", ["other-Q8_0.gguf"]),
+        (":mmproj-F16.gguf", ["mmproj-F16.gguf"]),
+        (":Q6_K", ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]),
+        ("/Q6_K/m-00002-of-00002.gguf", ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_picks_one_gguf_model(gguf_folder, ending, files):
+    assert [path.name for path in find_parts(source.Source(f"{gguf_folder}{ending}"))] == files
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (":Q8_0", "fits several files.*'m-Q8_0.gguf', 'other-Q8_0.gguf'"),
+        (":Q4_K", "fits no GGUF file; there are 'Q6_K/m-00001-of-00002.gguf', 'm-BF16.gguf'"),
+        (":Q6_K/../m-F16.gguf", "is not inside"),
+        ("/typo.gguf", "missing GGUF file /.*/typo.gguf"),
+        ("/typo/m.gguf", "missing GGUF file /.*/typo/m.gguf"),
+    ],
+)
+def test_a_name_that_fits_no_gguf_model_or_several_is_refused(gguf_folder, ending, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        find_parts(source.Source(f"{gguf_folder}{ending}"))
+
+
+def test_safetensors_come_before_gguf_files_and_a_gguf_file_needs_no_ending(gguf_folder):
+    (gguf_folder / "model.safetensors").touch()
+    (gguf_folder / "blob").write_bytes(b"GGUF")
+    endings = ["", "/model.safetensors", ":F16", "/blob"]
+    assert [holds_gguf(source.Source(f"{gguf_folder}{ending}")) for ending in endings] == [False, False, True, True]
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """Serves a split Q8_0 beside a file that must not be downloaded."""
+    shutil.rmtree(hub.folder)
+    hub.folder.mkdir()
+    convert(tiny.make_model()).write(hub.folder / "m-Q8_0.gguf", split_max_tensors=12)
+    (hub.folder / "m-F16.gguf").touch()
+    return hub
+
+
+@pytest.mark.parametrize("name", [f"{NAME}:q8_0", f"{NAME}/m-Q8_0-00001-of-00002.gguf", f"{NAME}-GGUF"])
+def test_a_gguf_model_on_the_hub_loads_and_then_loads_from_the_cache(gguf_hub, make_llm, new_process, name):
+    assert make_llm(name).describe().config.revision == COMMIT
+    assert set(gguf_hub.requests) == {"m-Q8_0-00001-of-00002.gguf", "m-Q8_0-00002-of-00002.gguf"}
+    gguf_hub.stop()
+    new_process()
+    assert make_llm(name).get_tokenizer().chat_template
+    assert gguf_hub.waits == []
+
+
+def test_a_copy_on_another_node_reads_the_same_gguf_file(gguf_hub):
+    pinned = source.Source(f"{NAME}:Q8_0")
+    paths = find_parts(pinned)
+    shutil.rmtree(gguf_hub.cache)
+    (gguf_hub.folder / "newer-Q8_0.gguf").touch()
+    assert find_parts(pickle.loads(pickle.dumps(pinned))) == paths
+
+
+def test_gguf_files_that_cannot_be_listed_or_downloaded_are_refused(gguf_hub):
+    gguf_hub.faults["m-Q8_0-00002-of-00002.gguf"] = 503
+    with pytest.raises(InvalidInputError, match=r"00002-of-00002\.gguf failed \(HTTP 503"):
+        find_parts(source.Source(f"{NAME}:Q8_0"))
+    gguf_hub.stop()
+    with pytest.raises(InvalidInputError, match=r"could not be downloaded.*its list of files"):
+        find_parts(source.Source("owner/other:Q8_0"))

@@ -84,12 +84,14 @@ class Source:
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             return _files_in(folder)
-        try:
-            return huggingface_hub.list_repo_files(self.name, revision=self.commit or self._revision)
+        try:  # `list_repo_files` would retry for some 20 seconds while the Hub is out of reach.
+            timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
+            info = huggingface_hub.model_info(self.name, revision=self.commit or self._revision, timeout=timeout)
         except Exception as error:  # as in `_download`
             if cached := self._cached_files():
                 return cached
             raise InvalidInputError(f"model {self.name!r} {self._cause('its list of files', error)}") from None
+        return [file.rfilename for file in info.siblings or ()] or self._cached_files()
 
     def _cached_files(self) -> list[str]:
         with suppress(OSError, ValueError):

@@ -23,14 +23,16 @@ class GgufModel:
         """Download the files, and check their headers."""
         paths = find_parts(source)
         headers = [read_header(path) for path in paths]
-        total = sum(len(header.tensors) for header in headers)
         tensors: dict[str, StoredTensor] = {}
         for index, (path, header) in enumerate(zip(paths, headers, strict=True)):
-            _check_part(Metadata(path, header.values, "split."), index, len(paths), total)
+            _check_part(Metadata(path, header.values, "split."), index, len(paths))
             for tensor in header.tensors:
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise InvalidInputError(f"{path} has the tensor {tensor.name} a second time")
-        return cls(Metadata(paths[0], headers[0].values), tensors)
+        metadata = Metadata(paths[0], headers[0].values)
+        if len(paths) > 1 and (stated := metadata.integer("split.tensors.count")) != len(tensors):
+            raise metadata.error(f"it is part of a model with {stated} tensors, but the parts here have {len(tensors)}")
+        return cls(metadata, tensors)
 
 
 def read_rows(tensor: StoredTensor, first: int, count: int) -> np.ndarray:
@@ -47,12 +49,10 @@ def read_rows(tensor: StoredTensor, first: int, count: int) -> np.ndarray:
     return rows
 
 
-def _check_part(split: Metadata, index: int, num_parts: int, num_tensors: int) -> None:
+def _check_part(split: Metadata, index: int, num_parts: int) -> None:
     stated_index, stated_parts = split.integer("no", 0, low=0), split.integer("count", 1, low=0) or 1
     if (stated_index, stated_parts) != (index, num_parts):
         raise split.error(
             f"it is part {stated_index + 1} of {stated_parts}, but is named as part {index + 1} of {num_parts}; the "
             "names of parts must end as in -00001-of-00003.gguf"
         )
-    if num_parts > 1 and (stated := split.integer("tensors.count")) != num_tensors:
-        raise split.error(f"it is part of a model with {stated} tensors, but the parts here have {num_tensors}")

@@ -40,21 +40,19 @@ def _smollm3(keys: Metadata, tensors: Stored, config: Config) -> Config:
 
 def _qwen2_moe(keys: Metadata, tensors: Stored, config: Config) -> Config:
     shared_width = _width(keys, "expert_shared_feed_forward_length", tensors, "ffn_down_shexp")
-    return _qwen_experts(keys, tensors, config, renormalize=False) | {"shared_expert_intermediate_size": shared_width}
+    return _qwen_experts(keys, tensors, renormalize=False) | {"shared_expert_intermediate_size": shared_width}
 
 
 def _qwen3_moe(keys: Metadata, tensors: Stored, config: Config) -> Config:
-    return _qwen_experts(keys, tensors, config, renormalize=True)
+    return _qwen_experts(keys, tensors, renormalize=True)
 
 
-def _qwen_experts(keys: Metadata, tensors: Stored, config: Config, renormalize: bool) -> Config:
-    layers = range(config["num_hidden_layers"])
+def _qwen_experts(keys: Metadata, tensors: Stored, renormalize: bool) -> Config:
     return {
         "num_experts": keys.integer("expert_count"),
         "num_experts_per_tok": keys.integer("expert_used_count"),
         "moe_intermediate_size": _width(keys, "expert_feed_forward_length", tensors, "ffn_down_exps"),
         "norm_topk_prob": keys.flag("expert_weights_norm", renormalize),
-        "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_down.weight" in tensors],
     }
 
 
