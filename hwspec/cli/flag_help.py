@@ -5,7 +5,7 @@ from hwspec.text.tools.formats import FORMATS
 
 HELP = {
     "speculative_config": 'How to speculate, as in vLLM: {"model": NAME} or {"method": "ngram"}, with any other keys.',
-    "speculative_model": "The draft model or EAGLE head: a Hub name or a folder.",
+    "speculative_model": "The draft model or EAGLE head: a Hub name, a folder or a GGUF file.",
     "speculative_method": (
         "ngram drafts from the text so far, suffix from earlier answers too, and free only from a prediction or a "
         "grammar. draft_model, eagle and eagle3 are inferred."

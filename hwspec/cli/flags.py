@@ -28,7 +28,7 @@ from hwspec.sampling.params import SamplingParams
 
 Command = Callable[..., None]
 ModelArgument = Annotated[
-    str | None, typer.Argument(metavar="MODEL", help="A Hub name or a folder.", show_default=False)
+    str | None, typer.Argument(metavar="MODEL", help="A Hub name, a folder or a GGUF file.", show_default=False)
 ]
 
 

@@ -66,7 +66,7 @@ def _sentencepiece(keys: Metadata, tokens: Tokens) -> Tokenizer:
     unknown = tokens.texts[tokens.named["unknown"]] if "unknown" in tokens.named else None
     merges = _merges_by_score(keys, tokens, ids)
     backend = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.NFC()] if keys.flag("normalizer.nfc", False) else []
+    encoding: list[Any] = [normalizers.NFC()] if keys.flag("normalizer.nfc", False) else []
     encoding.append(normalizers.Replace(" ", _SPACE))
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if keys.flag("add_space_prefix", True):  # It comes at the start, and after each special token.
