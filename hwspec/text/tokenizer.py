@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from hwspec.config import WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.source import Source, read_json
-from hwspec.source.adapter import source_with
+from hwspec.source.adapter import ADAPTER_CONFIG, source_with
 from hwspec.source.gguf.finding import holds_gguf
 from hwspec.source.gguf.model import GgufModel
+from hwspec.text.adapter_template import adapter_template
 from hwspec.text.gguf.building import build_tokenizer
 from hwspec.text.gguf.tokens import read_tokens
 
@@ -51,7 +52,7 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
         return None
     is_whole = (folder / "tokenizer.json").exists()
     try:
-        return _load_as_saved(folder) if is_whole else _load_by_class(folder)
+        tokenizer = _load_as_saved(folder) if is_whole else _load_by_class(folder)
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         cause = " ".join(str(error).split())
         if not is_whole and (folder / "tokenizer.model").exists():
@@ -60,6 +61,10 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
                 f"`pip install sentencepiece`. transformers takes any other for tiktoken's, and says: {cause}"
             )
         raise InvalidInputError(f"cannot load the tokenizer of {name!r}: {cause}") from error
+    is_from_base = source.name != name
+    if is_from_base or (tokenizer.chat_template is None and (folder / ADAPTER_CONFIG).exists()):
+        tokenizer.chat_template = adapter_template(_named_source(config))
+    return tokenizer
 
 
 def list_tokens(config: WorkerConfig) -> TokenList | None:
@@ -120,7 +125,11 @@ def _load_by_class(folder: Path) -> Any:
     return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
-def _source(config: WorkerConfig) -> Source:
+def _named_source(config: WorkerConfig) -> Source:
     name = config.tokenizer or config.model
-    source = Source(name, config.revision if name == config.model else None, config.download_dir)
+    return Source(name, config.revision if name == config.model else None, config.download_dir)
+
+
+def _source(config: WorkerConfig) -> Source:
+    source = _named_source(config)
     return source if holds_gguf(source) else source_with(source, *_VOCABULARIES)
