@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from hwspec.assembly import with_speculation
 from hwspec.config import GIB, WorkerConfig, device_bytes
 from hwspec.errors import InvalidInputError
 from hwspec.executor.config import ExecutorConfig
+from hwspec.models.roles import TensorName
 from hwspec.models.weights.shard import Shard, why_indivisible
 from hwspec.ops.group import Group
 from hwspec.options import refuse_unknown
@@ -20,9 +22,11 @@ from hwspec.spec_decode.pairing import compare_tokenizers, compare_vocabulary_si
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.model_worker import ModelWorker
+from hwspec.workers.neuron import NeuronWorker
 from hwspec.workers.registry import load_backend
 
 DEFAULT_DEVICE = "cuda"
+DRAFT_LENGTHS = (0, 1, 2, 4, 8)  # whose passes a plan sizes, beside the longest that is configured
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,28 @@ class RankPlan:
 
 
 @dataclass(frozen=True)
+class PassPlan:
+    """The target's pass over one sequence's token and its draft."""
+
+    num_draft_tokens: int
+    read_bytes: int  # of weights on each rank: the mean, if each token chooses its experts at random
+
+
+@dataclass(frozen=True)
+class ExpertsPlan:
+    """A target with experts holds more weights than a token uses, and a longer draft makes a pass read more of them."""
+
+    count: int  # in each layer that has them
+    per_token: int
+    num_parameters: int  # of the whole model
+    num_active_parameters: int  # without the experts that a token does not choose
+    expert_bytes: int  # the part of each rank's `weight_bytes`
+    passes: tuple[PassPlan, ...]  # the first has no draft
+
+
+@dataclass(frozen=True)
 class Plan:
-    """What each rank would hold. If it does not fit, `reason` says why, and the fields after it are 0."""
+    """What each rank would hold. If it does not fit, `reason` says why, and the three numbers after it are 0."""
 
     tensor_parallel_size: int
     usable_bytes: int  # on each device
@@ -49,6 +73,7 @@ class Plan:
     num_blocks: int = 0  # the minimum over the ranks, which all must use the same count
     max_model_len: int = 0
     num_sequences: int = 0  # of `max_model_len` tokens each
+    experts: ExpertsPlan | None = None  # None for a dense target, and without `ranks`
 
 
 def make_plan(
@@ -147,7 +172,7 @@ def _plan(worker: BaseWorker, size: int) -> Plan:
         rest = _measure(_start(worker, size - 1, size))  # only rank 0 can differ, by holding the draft
         info = first.describe()
         ranks = (_measure(first), *(replace(rest, rank=rank) for rank in range(1, size)))
-        plan = replace(plan, ranks=ranks, block_size=info.block_size)
+        plan = replace(plan, ranks=ranks, block_size=info.block_size, experts=_experts(_parts(first)[0], info))
         weights, steps = ranks[0].weight_bytes + ranks[0].draft_weight_bytes, ranks[0].step_bytes
         if weights + steps >= plan.usable_bytes:
             raise InvalidInputError(
@@ -186,6 +211,26 @@ def _measure(worker: BaseWorker) -> RankPlan:
         step_bytes=sum(part.step_bytes() for part in parts),
         block_bytes=worker.get_cache_block_size_bytes(),
         num_blocks=num_blocks,
+    )
+
+
+def _experts(target: _Imagined, info: WorkerInfo) -> ExpertsPlan | None:
+    if (experts := target.spec.experts) is None:
+        return None
+    sizes = {name: math.prod(shape) for name, shape in target.spec.tensor_shapes().items()}
+    in_experts = sum(size for name, size in sizes.items() if TensorName.parse(name).expert is not None)
+    unused = in_experts * (experts.count - experts.per_token) // experts.count
+    longest = info.speculation.max_depth * info.speculation.topk if info.speculation else 0
+    lengths = sorted(length for length in {*DRAFT_LENGTHS, longest} if length < info.max_model_len)
+    # Fixed shapes cannot leave out every expert that no token chose.
+    pass_bytes = target.pass_bytes if isinstance(target, NeuronWorker) else info.pass_bytes
+    return ExpertsPlan(
+        count=experts.count,
+        per_token=experts.per_token,
+        num_parameters=sum(sizes.values()),
+        num_active_parameters=sum(sizes.values()) - unused,
+        expert_bytes=info.expert_bytes,
+        passes=tuple(PassPlan(length, round(pass_bytes(1 + length))) for length in lengths),
     )
 
 

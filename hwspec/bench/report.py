@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Self
@@ -154,9 +154,12 @@ class Bandwidth:
     share_of_best: float | None
 
     @classmethod
-    def of(cls, plain: Sequence[Batch], streamed_bytes: int, readings: Sequence[float]) -> Self:
-        steps = sum(max(map(_decoded, batch)) for batch in plain)  # one pass over the weights serves a whole batch
-        streamed = _ratio(streamed_bytes * steps, Rates.of(plain).decode_s)
+    def of(
+        cls, plain: Sequence[Batch], streamed_bytes: int | Callable[[int], float], readings: Sequence[float]
+    ) -> Self:
+        """One pass serves a whole batch. With experts, `streamed_bytes` is a function of its count of tokens."""
+        pass_bytes = streamed_bytes if callable(streamed_bytes) else lambda _: streamed_bytes
+        streamed = _ratio(sum(map(pass_bytes, chain.from_iterable(map(_step_sizes, plain)))), Rates.of(plain).decode_s)
         mean, best = (statistics.mean(readings), max(readings)) if readings else (None, None)
         return cls(mean, streamed, _ratio(streamed, mean), best, _ratio(streamed, best))
 
@@ -177,6 +180,12 @@ class Report:
 def _decoded(output: RequestOutput) -> int:
     """The number of decoded tokens: all but the first, which comes from prefill."""
     return len(output.outputs[0].token_ids) - 1
+
+
+def _step_sizes(batch: Batch) -> list[int]:
+    """The number of requests in each step of plain decoding."""
+    lengths = list(map(_decoded, batch))
+    return [sum(length > step for length in lengths) for step in range(max(lengths))]
 
 
 def _decode_steps(output: RequestOutput) -> int:

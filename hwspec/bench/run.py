@@ -134,7 +134,7 @@ def run_benchmark(
             peak_kv_blocks=peak_blocks,
             peak_kv_bytes=peak_blocks * info.block_bytes,
         ),
-        bandwidth=Bandwidth.of(plain.batches, info.streamed_bytes, list(filter(None, bandwidths))),
+        bandwidth=Bandwidth.of(plain.batches, info.pass_bytes, list(filter(None, bandwidths))),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,7 +15,7 @@ from hwspec.config import EngineConfig
 from hwspec.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from hwspec.plan import Plan
+    from hwspec.plan import ExpertsPlan, Plan
 
 _WITHOUT_EFFECT = (
     *SamplingParams.names(),
@@ -50,8 +51,7 @@ def _in_words(plan: Plan) -> str:
             size_in_words(size, 2) for size in (rank.weight_bytes, rank.draft_weight_bytes, rank.step_bytes)
         )
         rows.append((str(rank.rank), weights, draft, step, f"{rank.block_bytes:,}", f"{rank.num_blocks:,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    lines = _table(rows)
     if plan.fits:
         lines.append(
             f"It fits, with {plan.num_blocks:,} blocks of {plan.block_size:,} tokens. "
@@ -63,4 +63,32 @@ def _in_words(plan: Plan) -> str:
         lines.append(f"The smallest --tensor-parallel-size that fits is {smallest}.")
     else:
         lines.append("No --tensor-parallel-size fits.")
+    if plan.experts:
+        lines += ["", *_experts_in_words(plan.experts)]
     return "\n".join(lines)
+
+
+def _experts_in_words(experts: ExpertsPlan) -> list[str]:
+    from hwspec.plan import size_in_words
+
+    plain = experts.passes[0].read_bytes
+    rows = [
+        (str(each.num_draft_tokens), size_in_words(each.read_bytes, 2), f"{each.read_bytes / plain:.2f}")
+        for each in experts.passes
+    ]
+    return [
+        f"A token uses {experts.per_token} of {experts.count} experts, and so "
+        f"{_count_in_words(experts.num_active_parameters)} of {_count_in_words(experts.num_parameters)} parameters. "
+        f"Experts are {size_in_words(experts.expert_bytes, 2)} of each rank's weights.",
+        "A pass over one sequence reads on each rank, if tokens choose experts at random:",
+        *_table([("DRAFT TOKENS", "WEIGHTS READ", "TIMES PLAIN"), *rows]),
+    ]
+
+
+def _count_in_words(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M" if count >= 1e7 else f"{count:,}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]

@@ -23,7 +23,7 @@ from hwspec.workers.neuron.runtime import NativeRuntime, choose_runtime
 from hwspec.workers.passes import PassKind
 from hwspec.workers.sizing import Sizing
 from hwspec.workers.static import buckets
-from hwspec.workers.static.experts import expert_bytes
+from hwspec.workers.static.experts import expert_bytes, gathers
 from hwspec.workers.static.model import CompiledModel, attends, buckets_by_kind, token_counts
 from hwspec.workers.static.ops import StaticOps
 from hwspec.workers.static.program import Compiler
@@ -110,6 +110,16 @@ class NeuronWorker(ModelWorker):
     def num_graphs(self) -> int:
         """How many graphs have been compiled."""
         return self._compiled.num_graphs if self._compiled else 0
+
+    def pass_bytes(self, num_tokens: int) -> int:
+        """The weights that are read for this many tokens of one sequence. Padding tokens choose experts too."""
+        info, experts, total = self.describe(), self.spec.experts, 0.0
+        (sizes,) = self._buckets().values()  # only an EAGLE head has more kinds of pass
+        for shape, _ in sizes.plan([num_tokens], [num_tokens]):
+            padded = shape.batch * shape.width
+            share = padded * info.expert_share if experts and gathers(padded, experts.per_token, experts.count) else 1
+            total += info.streamed_bytes + info.expert_bytes * (share - info.expert_share)
+        return round(total)
 
     def _buckets(self) -> dict[PassKind, buckets.Buckets]:
         limits = self.max_num_seqs, self.max_num_batched_tokens, self.max_model_len
