@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from hwspec.cli import main
 from hwspec.plan import make_plan
 
@@ -64,7 +66,19 @@ def test_qwen3_in_text_and_json_on_two_ranks_with_a_configured_draft_length(tmp_
     assert main(command) == 0
     text = " ".join(capsys.readouterr().out.split())
     assert "uses 8 of 128 experts, and so 3.4B of 30.5B parameters. Experts are 27.00 GiB" in text
-    assert "0 2.85 GiB 1.00 1 4.43 GiB 1.56" in text
+    assert f"0 {experts['passes'][0]['read_bytes'] / 2**30:.2f} GiB 1.00 1 4.43 GiB 1.56" in text
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_packed_experts_count_as_the_device_holds_them(tmp_path, device):
+    """Four bits, with a scale and a zero for every 128, are a little over a quarter of the 16 that CUDA expands to."""
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+    model = folder_of(tmp_path, MIXTRAL | {"quantization_config": awq | {"modules_to_not_convert": ["gate"]}})
+    plan = make_plan(model, device=device, device_memory=128)
+    bits = 8 * plan.experts.expert_bytes / (8 * EXPERT)
+    assert 4 < bits <= 4.5 if device == "cpu" else bits == 16
+    assert reads(plan)[1] - reads(plan)[0] == 1.5 * plan.experts.expert_bytes / 8
+    assert plan.experts.num_parameters == 46_702_792_704
 
 
 def test_neuron_reads_every_expert_once_a_pass_is_too_wide_to_gather(tmp_path):

@@ -4,9 +4,11 @@ import weakref
 
 import pytest
 
+from hwspec import WorkerConfig
 from hwspec.bench import machine
 from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
 from hwspec.workers.cpu import CPUWorker
+from tests import families, tiny
 
 SHORT = ("--device", "cpu", "--max-tokens", "12")
 
@@ -21,6 +23,15 @@ def test_the_table_compares_both_modes(cli, target, draft):
     rows = [" ".join(line.split()) for line in run.out.splitlines()]
     assert run.status == 0
     assert {"Plain Speculative", "Identical tokens yes", "Read bandwidth not measured on this device"} <= set(rows)
+
+
+def test_a_target_with_experts_is_measured_in_batches(cli, draft, tmp_path):
+    model = tiny.save(tmp_path, families.make_model("granitemoe"))
+    run = cli("bench", model, "--speculative-model", draft, "--num-prompts", "2", "--batch-size", "2", *SHORT, "--json")
+    report, info = json.loads(run.out), CPUWorker(WorkerConfig(model)).describe()
+    assert report["comparison"]["identical"]
+    per_step = report["bandwidth"]["streamed_bytes_per_s"] * report["plain"]["decode_s"] / 11
+    assert per_step == pytest.approx(info.streamed_bytes + info.expert_bytes * 3 / 5 * 2 / 5)  # three of five experts
 
 
 def test_dummy_weights_need_only_a_config(cli, target, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from hwspec.training import run
 from hwspec.training.learner import Learner
 from hwspec.training.writing import Writer
+from tests import families, tiny
 from tests.training.runs import Clock, progress
 
 
@@ -101,3 +102,13 @@ def test_it_trains_on_the_emulated_backends(device, options, train_head):
     report = json.loads(result.out)
     assert report["num_steps"]
     assert report["held_out"]["num_drafts"]
+
+
+def test_a_head_for_a_target_with_experts_drafts_without_changing_the_text(train_head, cli, tmp_path):
+    target = tiny.save(tmp_path / "target", families.make_model("qwen2_moe"))
+    result = train_head("--model", target)
+    assert result.status == 0, result.err
+    generate = partial(cli, "generate", target, "--prompt", "Hello", "--temperature", 0, "--max-tokens", 20)
+    drafted = generate("--speculative-model", tmp_path / "my head", "--num-speculative-tokens", 2)
+    assert "draft tokens accepted" in drafted.err
+    assert drafted.out == generate().out

@@ -229,11 +229,16 @@ class TestFourRanksWithASplitDraft(Speculating):
 
 
 @pytest.mark.parametrize(
-    ("device", "options"), [("neuron", EMULATED), ("cuda", {"runtime": "emulated", "memory": 0.1})]
+    ("device", "options", "name"),
+    [
+        ("neuron", EMULATED, "olmo3"),
+        ("neuron", EMULATED, "gpt_oss"),  # Neuron's ranks need processes, so no other test splits its experts
+        ("cuda", {"runtime": "emulated", "memory": 0.1}, "olmo3"),
+    ],
 )
-def test_an_emulated_device_on_two_ranks(tmp_path, device, options):
+def test_an_emulated_device_on_two_ranks(tmp_path, device, options, name):
     """OLMo's norm over all attention heads is the one feature that needs a collective of its own."""
-    model = tiny.save(tmp_path, families.make_model("olmo3", vocab_size=VOCAB_SIZE), None)
+    model = tiny.save(tmp_path, families.make_model(name, vocab_size=VOCAB_SIZE), None)
     with LLM(model, device="cpu") as plain:
         expected = tokens(plain.generate(PROMPTS, PARAMS))
     limits = {"max_model_len": 32, "max_num_seqs": 4, "max_num_batched_tokens": 32}

@@ -70,6 +70,8 @@ def test_recorded_states_are_those_of_transformers_across_chunks_and_preemption(
         ("gemma3_text", families.GEMMA3 | {"layer_types": [families.SLIDING, families.FULL, families.FULL]}, None),
         ("olmo2", {"pad_token_id": 0}, None),
         ("glm4", families.GLM | {"pad_token_id": 0}, None),
+        ("qwen3_moe", families.MODELS["qwen3_moe"][1] | {"use_sliding_window": False}, 2),
+        ("gpt_oss", families.MODELS["gpt_oss"][1] | {"layer_types": None}, 1),
     ],
 )
 def test_training_gives_the_logits_of_the_exported_head_in_the_engine(

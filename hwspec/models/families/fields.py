@@ -38,7 +38,8 @@ _IGNORED = (
     *("quantization_config", "compression_config"),
 )
 # Tools in other languages write 30.0 as 30, which transformers rejects in these.
-_FLOATS = ("rms_norm_eps", "initializer_range", "attn_logit_softcapping", "final_logit_softcapping")
+_FLOATS: tuple[str, ...] = ("rms_norm_eps", "initializer_range", "attn_logit_softcapping", "final_logit_softcapping")
+_FLOATS += ("swiglu_alpha", "swiglu_limit", "router_aux_loss_coef", "router_jitter_noise")
 _FLOAT32 = torch.finfo(torch.float32)
 
 
