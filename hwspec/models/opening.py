@@ -7,7 +7,7 @@ from typing import Any
 
 from hwspec.models.families.reading import SPEC_FILES, read_spec
 from hwspec.models.formats.gguf.opening import open_gguf, read_gguf_config, read_gguf_spec
-from hwspec.models.formats.lora.opening import merged, with_adapter
+from hwspec.models.formats.lora.opening import config_with_adapter, merged, with_adapter
 from hwspec.models.formats.quantized.opening import unquantized, with_quantization
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.checkpoint import Checkpoint
@@ -32,7 +32,9 @@ def read_config(source: Source) -> dict[str, Any]:
     """What the model's config.json holds, or would hold if it had one."""
     if holds_gguf(source):
         return read_gguf_config(source)
-    return read_json((adapter_base(source) or source).fetch("config.json") / "config.json")
+    base = adapter_base(source)
+    config = read_json((base or source).fetch("config.json") / "config.json")
+    return config_with_adapter(config, source) if base else config
 
 
 def open_checkpoint(source: Source) -> Tensors:

@@ -55,8 +55,8 @@ class StoredWeights:
             )
         if adapter := [name for name in self._stored_shapes if ".lora_" in name]:
             raise InvalidInputError(
-                f"checkpoint {checkpoint.name!r} holds an adapter's tensors, such as {adapter[0]!r}; adapters are not "
-                "supported, so merge it with PEFT's merge_and_unload() and save the result"
+                f"checkpoint {checkpoint.name!r} holds an adapter's tensors, such as {adapter[0]!r}; save the adapter "
+                "with PEFT's save_pretrained(), and give that folder as the model"
             )
         for name in self._shapes:
             if name != _LM_HEAD or not self._spec.tied_embeddings or self.stores_lm_head():
