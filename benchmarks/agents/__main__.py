@@ -7,22 +7,18 @@ token.
 from __future__ import annotations
 
 import argparse
-import random
-import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from benchmarks.agents import workloads
+from benchmarks.ratios import decode_rate, in_turn, report, same_tokens
 from hwspec import LLM, RequestOutput, SamplingParams
 
 GREEDY = SamplingParams(temperature=0, max_tokens=512)
 BATCH, BATCH_TOKENS = 16, 48
-
-T = TypeVar("T")
 
 
 def prediction(options: argparse.Namespace) -> bool:
@@ -98,35 +94,10 @@ def load(model: str, method: str) -> LLM:
     return LLM(model, speculative_config={"method": method}, max_model_len=2048)
 
 
-def in_turn(variants: Sequence[Callable[[], T]], round_index: int) -> list[T]:
-    """The result of each. Which runs first changes with the round."""
-    order = [(round_index + offset) % len(variants) for offset in range(len(variants))]
-    results = {index: variants[index]() for index in order}
-    return [results[index] for index in range(len(variants))]
-
-
-def same_tokens(outputs: list[RequestOutput]) -> list[RequestOutput]:
-    if len({tuple(output.outputs[0].token_ids) for output in outputs}) > 1:
-        raise SystemExit("speculation changed the tokens")
-    return outputs
-
-
-def decode_rate(output: RequestOutput) -> float:
-    return (len(output.outputs[0].token_ids) - 1) / (output.metrics.finished_time - output.metrics.first_token_time)
-
-
 def tokens_per_step(outputs: Sequence[RequestOutput]) -> float:
     """After the first token, which the prompt's pass gives."""
     num_tokens = sum(len(output.outputs[0].token_ids) - 1 for output in outputs)
     return num_tokens / (num_tokens - sum(output.metrics.num_kept_tokens for output in outputs))
-
-
-def report(name: str, ratios: Sequence[float], goal: float) -> bool:
-    """Print the median with its 90% bootstrap interval, and say whether it meets the goal."""
-    draw = random.Random(0).choices
-    low, *_, high = statistics.quantiles([statistics.median(draw(ratios, k=len(ratios))) for _ in range(2000)], n=20)
-    print(f"{name}: {statistics.median(ratios):.2f} ({low:.2f} to {high:.2f}, n = {len(ratios)}), goal {goal}")
-    return statistics.median(ratios) >= goal
 
 
 def main() -> int:

@@ -31,20 +31,21 @@ void print(const std::string& name, const Values& values) {
     std::printf("\n");
 }
 
-void run_matrix(const std::string& name, Format format) {
-    const Index outputs = 135, inputs = 1100, tokens = 91;
-    Floats weight = random_floats(outputs * inputs), bias = random_floats(3 * kBiasPadding);
+template <class T>
+std::vector<T> random_integers(Index count, int low, int end) {
+    std::vector<T> values;
+    for (const float value : random_floats(count)) values.push_back(T(low + int((value + 1) / 2 * (end - low))));
+    return values;
+}
+
+void run_products(const std::string& name, const Matrix& matrix, Index tokens) {
+    const Index outputs = matrix.outputs, inputs = matrix.inputs;
     Floats x = random_floats(tokens * inputs), out(tokens * outputs), rows(3 * inputs);
-    if (format == Format::bfloat16)  // one form rounds these to 8 significant bits
+    if (matrix.format == Format::bfloat16)  // one form rounds these to 8 significant bits
         for (float& value : x) value = std::round(value * 256) / 256;
     x[7 * inputs + 50] = NAN;
-    std::vector<char> packed(kernels.matrix_bytes(format, outputs, inputs));
-    const Matrix matrix{format, outputs, inputs, packed.data(), bias.data()};
-    std::vector<const void*> weight_rows;
-    for (Index i = 0; i < outputs; ++i) weight_rows.push_back(&weight[i * inputs]);
-    kernels.pack(2, weight_rows.data(), Type::float32, matrix);
 
-    const Indices ids = {0, 57, outputs - 1};
+    const Indices ids = {0, 27, outputs - 1};
     Window window{};
     window.tokens = 3;
     window.token_ids = ids.data();
@@ -59,11 +60,72 @@ void run_matrix(const std::string& name, Format format) {
     print("linear-" + name + "/chunked", out);
 }
 
+// Random weights, packed into `memory`.
+Matrix random_matrix(Format format, Index outputs, Index inputs, std::vector<char>& memory) {
+    static const Floats bias = random_floats(3 * kBiasPadding);
+    const Floats weight = random_floats(outputs * inputs);
+    memory.resize(kernels.matrix_bytes(format, outputs, inputs));
+    const Matrix matrix{format, outputs, inputs, memory.data(), bias.data()};
+    std::vector<const void*> rows;
+    for (Index i = 0; i < outputs; ++i) rows.push_back(&weight[i * inputs]);
+    kernels.pack(2, rows.data(), Type::float32, matrix);
+    return matrix;
+}
+
+void run_matrix(const std::string& name, Format format) {
+    std::vector<char> memory;
+    run_products(name, random_matrix(format, 135, 1100, memory), 91);
+}
+
+// Each array is long enough for any format, and those that the format lacks go unread.
+void run_blocks(const std::string& name, Format format, int bits) {
+    const Index outputs = 70, inputs = 512, count = outputs * inputs;
+    const auto integers = random_integers<std::uint8_t>(count, 0, 1 << bits);
+    const auto zeros = random_integers<std::uint8_t>(count / 32, 0, 16);
+    const auto multipliers = random_integers<std::int8_t>(count / 16, -128, 128);
+    const auto halves = random_integers<std::uint16_t>(count / 16, 0x2000, 0x3000);
+    const Floats floats = random_floats(count / 32);
+    const void* scales = format >= Format::zero_32 ? static_cast<const void*>(floats.data()) : halves.data();
+    const Stored stored{integers.data(), scales, zeros.data(), multipliers.data(), &halves[9], &multipliers[9]};
+    std::vector<char> memory(kernels.matrix_bytes(format, outputs, inputs));
+    const Matrix matrix{format, outputs, inputs, memory.data(), nullptr};
+    kernels.repack(2, stored, matrix);
+    run_products(name, matrix, 21);
+}
+
+void run_experts(const std::string& name, bool renormalize, float alpha, float limit) {
+    const Index count = 5, hidden = 37, width = 21, tokens = 21;
+    std::vector<char> memory[2 * count];
+    Matrix matrices[2 * count];
+    const Matrix* pointers[2 * count];
+    for (Index i = 0; i < 2 * count; ++i) {
+        matrices[i] = i < count ? random_matrix(Format::float32, 2 * width, hidden, memory[i])
+                                : random_matrix(Format::float32, hidden, width, memory[i]);
+        pointers[i] = &matrices[i];
+    }
+    const Experts experts{pointers, pointers + count, count, 2, renormalize, alpha, limit};
+    const Floats x = random_floats(tokens * hidden), logits = random_floats(tokens * count);
+    Floats out(x.size());
+    kernels.experts(2, x.data(), logits.data(), tokens, experts, out.data());
+    print(name, out);
+    for (Index start = 0, size = 1; start < tokens; start += size++)
+        kernels.experts(3, &x[start * hidden], &logits[start * count], size, experts, &out[start * hidden]);
+    print(name + "/chunked", out);
+}
+
 void run_attention(const std::string& name, Type type, Index sliding_window, float softcap = 0) {
     const Index tokens = 91, dim = 86, num_heads = 2, q_width = num_heads * dim, qkv_width = q_width + 2 * dim;
     const Floats qkv = random_floats(tokens * qkv_width), rotary = random_floats(tokens * dim);
     const Floats weight = random_floats(dim);
-    const Heads heads{num_heads, 1, dim, sliding_window, {weight.data(), 1e-5f}, {}, 0.11f, softcap};
+    const Heads heads{num_heads,
+                      1,
+                      dim,
+                      sliding_window,
+                      {weight.data(), 1e-5f},
+                      {},
+                      0.11f,
+                      softcap,
+                      softcap ? weight.data() : nullptr};
     for (const bool chunked : {false, true}) {
         const Index block_size = chunked ? 3 : 32, blocks = tokens / block_size + 1;
         std::vector<std::uint32_t> entries(blocks * block_size * 2 * dim, 0xFFFFFFFF);  // NaN in every type
@@ -99,6 +161,8 @@ void run_rowwise() {
     print("activation", out);
     kernels.activation(2, Gate::gelu, gate_up.data(), tokens, width, out.data());
     print("gelu", out);
+    kernels.add_gated(2, x.data(), addend.data(), gate_up.data(), tokens, width, out.data());
+    print("add_gated", out);
     kernels.add(2, x.data(), addend.data(), tokens * width, out.data());
     print("add", out);
     kernels.multiply(2, x.data(), tokens * width, 0.3f, out.data());
@@ -133,10 +197,20 @@ int main() {
     run_matrix("float16", Format::float16);
     run_matrix("int8", Format::int8);
     run_matrix("int4", Format::int4);
+    run_blocks("q4_0", Format::q4_0, 4);
+    run_blocks("q5_0", Format::q5_0, 5);
+    run_blocks("q8_0", Format::q8_0, 8);
+    run_blocks("q4_k", Format::q4_k, 4);
+    run_blocks("q5_k", Format::q5_k, 5);
+    run_blocks("q6_k", Format::q6_k, 6);
+    run_blocks("zero_32", Format::zero_32, 4);
+    run_blocks("zero_128", Format::zero_128, 4);
+    run_experts("experts", false, 0, 0);
+    run_experts("clamped-experts", true, 1.7f, 2);
     run_attention("float32", Type::float32, 0);
     run_attention("bfloat16", Type::bfloat16, 37);
     run_attention("float16", Type::float16, 0);
-    run_attention("capped", Type::float32, 37, 0.5f);
+    run_attention("capped-with-sinks", Type::float32, 37, 0.5f);
     run_rowwise();
     run_sampling();
 }

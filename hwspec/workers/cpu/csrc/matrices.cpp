@@ -40,7 +40,8 @@ const Described& format_named(const std::string& name) {
 
 // The data of an array that the format has if `wanted`, and must lack otherwise.
 template <class T = void>
-const T* data_if(bool wanted, const OptionalArray& array, const char* dtype, const char* name, Index rows, Index width) {
+const T* data_if(bool wanted, const OptionalArray& array, const char* dtype, const char* name, Index rows,
+                 Index width) {
     if (wanted != array.has_value())
         throw std::invalid_argument(std::string("this format ") + (wanted ? "needs " : "has no ") + name);
     return wanted ? static_cast<const T*>(checked_data(*array, py::dtype(dtype), name, {rows, width})) : nullptr;
@@ -58,7 +59,8 @@ Index matrix_bytes(const Device& device, const std::string& format, Index output
 OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const py::array& weight, const OptionalArray& bias)
     : OwnedMatrix(device, format, std::vector<py::array>{weight}, bias) {}
 
-OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts, const OptionalArray& bias) {
+OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
+                         const OptionalArray& bias) {
     require(!format_named(format).block_size, "this format cannot be made from floats");
     require(!parts.empty(), "a matrix must not be empty");
     const Type type = type_of(parts[0]);
@@ -75,7 +77,8 @@ OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const std::v
     kernels->pack(device.threads, rows.data(), type, matrix);
 }
 
-OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const StoredArgument& stored, const OptionalArray& bias) {
+OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const StoredArgument& stored,
+                         const OptionalArray& bias) {
     const auto& [integers, scales, zeros, scale_multipliers, offsets, offset_multipliers, order] = stored;
     const Described& form = format_named(format);
     require(form.block_size, "this format is made from floats");
@@ -87,9 +90,11 @@ OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const Stored
     const Index blocks = inputs / form.block_size, groups = inputs / form.group_size;
     from.scales = data_if(true, scales, form.has_zeros ? "float32" : "float16", "scales", outputs, blocks);
     from.zeros = data_if<std::uint8_t>(form.has_zeros, zeros, "uint8", "zeros", outputs, blocks);
-    from.scale_multipliers = data_if<std::int8_t>(groups > blocks, scale_multipliers, "int8", "scale_multipliers", outputs, groups);
+    from.scale_multipliers =
+        data_if<std::int8_t>(groups > blocks, scale_multipliers, "int8", "scale_multipliers", outputs, groups);
     from.offsets = data_if(form.has_offsets, offsets, "float16", "offsets", outputs, blocks);
-    from.offset_multipliers = data_if<std::int8_t>(form.has_offsets, offset_multipliers, "int8", "offset_multipliers", outputs, groups);
+    from.offset_multipliers =
+        data_if<std::int8_t>(form.has_offsets, offset_multipliers, "int8", "offset_multipliers", outputs, groups);
     if (order) {
         const std::int32_t* columns = data_of<std::int32_t>(*order, "order", {inputs});
         order_ = std::make_shared<std::vector<std::int32_t>>(columns, columns + inputs);
@@ -112,7 +117,8 @@ OwnedMatrix::OwnedMatrix(const OwnedMatrix& top, const std::shared_ptr<OwnedMatr
     bytes += below->bytes;
 }
 
-void OwnedMatrix::allocate(Device& device, const std::string& format, Index outputs, Index inputs, const OptionalArray& bias) {
+void OwnedMatrix::allocate(Device& device, const std::string& format, Index outputs, Index inputs,
+                           const OptionalArray& bias) {
     if (bias) {
         const float* values = data_of<float>(*bias, "bias", {outputs});
         padded_bias_ = std::make_shared<std::vector<float>>(values, values + outputs);

@@ -10,14 +10,16 @@ using OptionalArray = std::optional<py::array>;
 Index matrix_bytes(const Device& device, const std::string& format, Index outputs, Index inputs);
 
 // The fields of hwspec.ops.packed.Packed, from `integers` to `order`.
-using StoredArgument = std::tuple<py::array, py::array, OptionalArray, OptionalArray, OptionalArray, OptionalArray, OptionalArray>;
+using StoredArgument =
+    std::tuple<py::array, py::array, OptionalArray, OptionalArray, OptionalArray, OptionalArray, OptionalArray>;
 
 // A `Matrix` and its memory. It cannot change once it is made.
 class OwnedMatrix {
 public:
     OwnedMatrix(Device& device, const std::string& format, const py::array& weight, const OptionalArray& bias);
     // The rows of all parts, in order, which saves a loader from joining them first.
-    OwnedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts, const OptionalArray& bias);
+    OwnedMatrix(Device& device, const std::string& format, const std::vector<py::array>& parts,
+                const OptionalArray& bias);
     OwnedMatrix(Device& device, const std::string& format, const StoredArgument& stored, const OptionalArray& bias);
     // The rows of `top`, which has one format, and then those of `below`.
     OwnedMatrix(const OwnedMatrix& top, const std::shared_ptr<OwnedMatrix>& below);

@@ -68,12 +68,14 @@ PYBIND11_MODULE(_kernels, module) {
     py::class_<OwnedMatrix, std::shared_ptr<OwnedMatrix>>(module, "Matrix")
         .def(py::init<Device&, const std::string&, Array, Optional>())
         .def(py::init<Device&, const std::string&, const std::vector<py::array>&, Optional>())
-        .def_static("from_stored", [](Device& device, const std::string& format, const StoredArgument& stored, Optional bias) {
-            return std::make_shared<OwnedMatrix>(device, format, stored, bias);
-        })
-        .def("above", [](const OwnedMatrix& top, const std::shared_ptr<OwnedMatrix>& below) {
-            return std::make_shared<OwnedMatrix>(top, below);
-        })
+        .def_static("from_stored",
+                    [](Device& device, const std::string& format, const StoredArgument& stored, Optional bias) {
+                        return std::make_shared<OwnedMatrix>(device, format, stored, bias);
+                    })
+        .def("above",
+             [](const OwnedMatrix& top, const std::shared_ptr<OwnedMatrix>& below) {
+                 return std::make_shared<OwnedMatrix>(top, below);
+             })
         .def_property_readonly("outputs", [](const OwnedMatrix& owned) { return owned.matrix.all_outputs(); })
         .def_property_readonly("inputs", [](const OwnedMatrix& owned) { return owned.matrix.inputs; })
         .def_readonly("nbytes", &OwnedMatrix::bytes);

@@ -59,7 +59,8 @@ void Program::activation(const py::array& gate_up, bool gelu, const py::array& o
     });
 }
 
-void Program::experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts, const py::array& out) {
+void Program::experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts,
+                      const py::array& out) {
     const auto& [gate_up, down, per_token, renormalize, clamp] = experts;
     const Index count = Index(gate_up.size());
     require(per_token > 0 && per_token <= count, "per_token must be from 1 to the number of experts");
@@ -166,7 +167,8 @@ std::vector<const Matrix*> Program::views(const Matrices& matrices, Index output
     std::vector<const Matrix*> found;
     for (const auto& owned : matrices) {
         require(owned && owned->kernels == kernels_, "the matrix was not packed for this instruction set");
-        require(owned->matrix.all_outputs() == outputs && owned->matrix.inputs == inputs, "each expert must have the same width, and fit x");
+        require(owned->matrix.all_outputs() == outputs && owned->matrix.inputs == inputs,
+                "each expert must have the same width, and fit x");
         found.push_back(&owned->matrix);
     }
     return found;

@@ -11,8 +11,9 @@ namespace hwspec {
 
 using NormArgument = std::tuple<py::array, float>;  // weight, eps
 // num_heads, num_kv_heads, head_dim, sliding_window, q_norm, k_norm, scale, softcap, sinks
-using HeadsArgument = std::tuple<Index, Index, Index, std::optional<Index>, std::optional<NormArgument>,
-                                 std::optional<NormArgument>, std::optional<float>, std::optional<float>, OptionalArray>;
+using HeadsArgument =
+    std::tuple<Index, Index, Index, std::optional<Index>, std::optional<NormArgument>, std::optional<NormArgument>,
+               std::optional<float>, std::optional<float>, OptionalArray>;
 using Matrices = std::vector<std::shared_ptr<OwnedMatrix>>;
 // gate_up, down, per_token, renormalize, and a clamp's alpha and limit
 using ExpertsArgument = std::tuple<Matrices, Matrices, Index, bool, std::optional<std::pair<float, float>>>;
@@ -27,7 +28,8 @@ public:
     void norm(const py::array& x, const std::optional<py::array>& addend, const NormArgument& norm,
               const py::array& out);
     void activation(const py::array& gate_up, bool gelu, const py::array& out);
-    void experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts, const py::array& out);
+    void experts(const py::array& x, const py::array& router_logits, const ExpertsArgument& experts,
+                 const py::array& out);
     void add_gated(const py::array& x, const py::array& shared, const py::array& gate, const py::array& out);
     void add(const py::array& x, const py::array& y, const py::array& out);
     void multiply(const py::array& x, float factor, const py::array& out);

@@ -5,7 +5,7 @@
 // never multiplied by zero, since it may be NaN.
 
 constexpr int kQueries = 6;  // in a tile
-constexpr int kTiles = 4;    // the most in a task. They take turns on each span of entries, which stays in L1 meanwhile.
+constexpr int kTiles = 4;  // the most in a task. They take turns on each span of entries, which stays in L1 meanwhile.
 constexpr Index kSpan = 64;
 
 // The entries that one token sees: all from `first` up to `gap`, then those up to `end` that its tree mask shows.
@@ -247,7 +247,8 @@ struct Attention {
                      float* out) {
         constexpr Index kWidest = Attender<T>::kMostVectors * kLanes;
         const Index group = heads.num_heads / heads.num_kv_heads;
-        const Index task_tiles = std::clamp<Index>(window.tokens * heads.num_heads / (4 * kQueries * threads), 1, kTiles);
+        const Index task_tiles =
+            std::clamp<Index>(window.tokens * heads.num_heads / (4 * kQueries * threads), 1, kTiles);
         std::vector<Index> task_starts(window.sequences + 1);
         Index longest = 0, pairs = 0;
         for (Index s = 0; s < window.sequences; ++s) {

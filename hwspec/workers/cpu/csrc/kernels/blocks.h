@@ -6,8 +6,8 @@ constexpr int kUnrolledBlockSteps = kLanes > 4 ? kSteps : 1;
 
 // One chunk of one panel's unsigned integers.
 //
-// Eight bits lie as [step][half] vectors. Fewer lie as one vector for each step, with the two halves of the panel in the
-// low and the high four bits. The bits above those follow, with several steps in a byte.
+// Eight bits lie as [step][half] vectors. Fewer lie as one vector for each step, with the two halves of the panel in
+// the low and the high four bits. The bits above those follow, with several steps in a byte.
 template <int Bits>
 struct Integers {
     static constexpr Index kBytes = kChunk * kPanel * Bits / 8;
@@ -94,7 +94,8 @@ struct BlockFormat {
                 for (int step = 0; step < kSteps; ++step) words[step][j] = read<std::uint32_t>(row + 4 * step);
             for (int step = 0; step < kSteps; ++step)
                 for (int half = 0; half < 2; ++half)
-                    Chunk::put(to + integers_at(chunk), step, half, signed_or_not(read<Words>(words[step] + half * kLanes)));
+                    Chunk::put(to + integers_at(chunk), step, half,
+                               signed_or_not(read<Words>(words[step] + half * kLanes)));
         }
     }
 
@@ -134,7 +135,8 @@ struct BlockFormat {
         for (int part = 0; part < kParts; ++part) {
             const Ints both = sums_by_pair(sums[kByNibbles ? 0 : part]);
             const std::uint32_t first = -centre(part) * both[0], second = -centre(part) * both[2];
-            if (kCentre) write(staged + kStarts + 4 * part, kShortSums ? (first & 0xFFFF) | second << 16 : first + second);
+            if (kCentre)
+                write(staged + kStarts + 4 * part, kShortSums ? (first & 0xFFFF) | second << 16 : first + second);
             if (kHasOffsets) write(staged + kTotal, -scale * float(both[0] + both[2]));
         }
     }
@@ -189,7 +191,8 @@ private:
         Ints dots[Rows][2];
         HWSPEC_UNROLL
         for (int r = 0; r < Rows; ++r) {
-            const std::int32_t start = centre(part) ? read<std::int32_t>(staged + r * kInputBytes + kStarts + 4 * part) : 0;
+            const std::int32_t start =
+                centre(part) ? read<std::int32_t>(staged + r * kInputBytes + kStarts + 4 * part) : 0;
             dots[r][0] = dots[r][1] = Ints{} + start;
         }
         const char* integers = block + integers_at(chunk);

@@ -48,7 +48,11 @@ struct Routing {
     std::vector<Index> tokens;    // at each place
 
     Routing(int threads, const float* logits, Index count, const Experts& experts)
-        : logits(logits), experts(experts), choices(count * experts.per_token), starts(experts.count + 1), tokens(choices.size()) {
+        : logits(logits),
+          experts(experts),
+          choices(count * experts.per_token),
+          starts(experts.count + 1),
+          tokens(choices.size()) {
         launch(threads_for(Index(choices.size()) * experts.count, threads), count, Route{*this});
         for (Choice& choice : choices) choice.place = starts[choice.expert + 1]++;
         for (Index expert = 0; expert < experts.count; ++expert) starts[expert + 1] += starts[expert];
@@ -92,19 +96,23 @@ struct Combine {
 };
 
 // Runs the experts from `first` to `end`.
-inline void run_wave(int threads, const float* x, Index tokens, const Routing& routing, Index first, Index end, float* out) {
+inline void run_wave(int threads, const float* x, Index tokens, const Routing& routing, Index first, Index end,
+                     float* out) {
     const Experts& experts = routing.experts;
     const Index hidden = experts.gate_up[0]->inputs, width = experts.down[0]->inputs;
     const Index start = routing.starts[first], count = routing.starts[end] - start;
     // The outputs take the place of the gate and up projections, which have been used by then.
     const Index activated_floats = round_up(count * width, kLine);
-    float* activated = static_cast<float*>(outer_scratch((activated_floats + count * std::max(2 * width, hidden)) * sizeof(float)));
+    float* activated =
+        static_cast<float*>(outer_scratch((activated_floats + count * std::max(2 * width, hidden)) * sizeof(float)));
     float *gate_up = activated + activated_floats, *outputs = gate_up;
 
     Multiplier multiplier;
     for (Index expert = first; expert < end; ++expert) {
         const Index place = routing.starts[expert], size = routing.size(expert);
-        if (size) multiplier.add(*experts.gate_up[expert], x, &routing.tokens[place], size, gate_up + (place - start) * 2 * width);
+        if (size)
+            multiplier.add(*experts.gate_up[expert], x, &routing.tokens[place], size,
+                           gate_up + (place - start) * 2 * width);
     }
     multiplier.run(threads);
     if (experts.limit)
@@ -119,7 +127,8 @@ inline void run_wave(int threads, const float* x, Index tokens, const Routing& r
     launch(threads_for(count * hidden, threads), tokens, Combine{routing, start, start + count, hidden, outputs, out});
 }
 
-void experts(int threads, const float* x, const float* router_logits, Index tokens, const Experts& experts, float* out) {
+void experts(int threads, const float* x, const float* router_logits, Index tokens, const Experts& experts,
+             float* out) {
     const Routing routing(threads, router_logits, tokens, experts);
     for (Index first = 0, end = 0; routing.starts[first] < routing.starts.back(); first = end) {
         while (end < experts.count && routing.starts[end] - routing.starts[first] < kWaveChoices * threads) ++end;

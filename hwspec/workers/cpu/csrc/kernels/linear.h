@@ -41,7 +41,9 @@ struct Linear : Multiplication {
         job->task_panels = std::clamp<Index>(all_panels / (16 * threads), 1, kSlabPanels);
         // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
         if (job->tiles.count == 1)
-            job->task_panels = job->tokens == 1 && all_panels >= 64 * threads ? 4 : job->tokens <= W::kTwoPanelRows ? 2 : 1;
+            job->task_panels = job->tokens == 1 && all_panels >= 64 * threads ? 4
+                               : job->tokens <= W::kTwoPanelRows              ? 2
+                                                                              : 1;
         job->stage_tile = stage;
         job->run_task = run_task_of;
     }
@@ -157,7 +159,8 @@ public:
             tasks += ceil_div(job.panels, job.task_panels);
         }
         stage(threads, static_cast<char*>(scratch(bytes)));
-        launch(threads_for(products, threads), tasks, Tasks<&Multiplication::first_task, &Multiplication::run_task>{jobs_});
+        launch(threads_for(products, threads), tasks,
+               Tasks<&Multiplication::first_task, &Multiplication::run_task>{jobs_});
         jobs_.clear();
     }
 
@@ -187,7 +190,8 @@ private:
             tiles += job.tiles.count;
             values += job.tokens * job.matrix.inputs;
         }
-        launch(threads_for(values, threads), tiles, Tasks<&Multiplication::first_tile, &Multiplication::stage_tile>{jobs_});
+        launch(threads_for(values, threads), tiles,
+               Tasks<&Multiplication::first_tile, &Multiplication::stage_tile>{jobs_});
     }
 
     std::vector<Multiplication> jobs_;

@@ -90,7 +90,8 @@ struct Repack {
         const int width = int(std::min<Index>(kPanel, matrix.outputs - panel * kPanel));
         char* to = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
         for (Index block = 0; block < matrix.inputs / (W::kBlockChunks * kChunk); ++block)
-            W::repack(stored, matrix.inputs, panel * kPanel, width, block, to + block * W::kBlockChunks * W::kWeightBytes);
+            W::repack(stored, matrix.inputs, panel * kPanel, width, block,
+                      to + block * W::kBlockChunks * W::kWeightBytes);
     }
 };
 
@@ -116,7 +117,8 @@ struct Embed {
             const int place = chunk % W::kBlockChunks;
             W::unpack(panel + (chunk - place) * W::kWeightBytes, place, values);
             for (Index k = 0, column = chunk * kChunk; k < kChunk && column < table.inputs; ++k, ++column)
-                out[token * table.inputs + (table.order ? table.order[column] : column)] = values[k * kPanel + id % kPanel];
+                out[token * table.inputs + (table.order ? table.order[column] : column)] =
+                    values[k * kPanel + id % kPanel];
         }
     }
 };

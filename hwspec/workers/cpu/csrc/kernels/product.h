@@ -57,7 +57,8 @@ __attribute__((noinline)) void multiply(const Product& product) {
     for (Index chunk = 0; chunk < product.chunks; chunk += W::kBlockChunks) {
         HWSPEC_NO_UNROLL
         for (int place = 0; place < W::kBlockChunks; ++place, staged += Rows * W::kInputBytes)
-            W::template accumulate<Rows, Panels>(sums, weights, place, product.second_weights, staged, ahead.next_chunk());
+            W::template accumulate<Rows, Panels>(sums, weights, place, product.second_weights, staged,
+                                                 ahead.next_chunk());
         weights += W::kBlockChunks * W::kWeightBytes;
     }
     float* const out = product.out;

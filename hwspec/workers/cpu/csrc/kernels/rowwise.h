@@ -80,7 +80,8 @@ struct Activation {
 template <class Formula>
 void activate(int threads, Formula formula, const float* gate_up, Index tokens, Index width, float* out) {
     const Index spans = ceil_div(width, Activation<Formula>::kSpan);
-    launch(threads_for(tokens * width, threads), tokens * spans, Activation<Formula>{formula, gate_up, width, spans, out});
+    launch(threads_for(tokens * width, threads), tokens * spans,
+           Activation<Formula>{formula, gate_up, width, spans, out});
 }
 
 void activation(int threads, Gate gate, const float* gate_up, Index tokens, Index width, float* out) {
