@@ -7,6 +7,7 @@ whose files differ says so in its `Layout`. A tensor's full name is its role, th
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 EMBEDDING = "model.embed_tokens"
@@ -53,6 +54,7 @@ class TensorName(NamedTuple):
     expert: int | None = None
 
     @classmethod
+    @lru_cache(maxsize=2**17)  # Sizing a model with experts parses tens of thousands of names, many times over.
     def parse(cls, name: str) -> TensorName:
         match = _NAME.fullmatch(name)
         assert match, name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import lru_cache
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -171,20 +172,25 @@ class ModelSpec:
         return shapes
 
     def _feed_forward_shapes(self, layer: int) -> Shapes:
-        hidden = self.hidden_size
+        if (experts := self._experts_of(layer)) is not None:
+            return _mixture_shapes(experts, self.hidden_size, layer)
+        mlp = _mlp(roles.GATE, roles.UP, roles.DOWN, self.intermediate_size, self.hidden_size)
+        return _matrices(mlp, self.mlp_bias, layer)
 
-        def mlp(gate: str, up: str, down: str, width: int) -> Shapes:
-            return {gate: (width, hidden), up: (width, hidden), down: (hidden, width)}
 
-        if (experts := self._experts_of(layer)) is None:
-            return _matrices(mlp(roles.GATE, roles.UP, roles.DOWN, self.intermediate_size), self.mlp_bias, layer)
-        shapes = _matrices({roles.ROUTER: (experts.count, hidden)}, experts.bias, layer)
-        for expert in range(experts.count):
-            shapes |= _matrices(mlp(*roles.OF_EACH_EXPERT, experts.width), experts.bias, layer, expert)
-        if experts.shared_width:
-            shared = mlp(roles.SHARED_GATE, roles.SHARED_UP, roles.SHARED_DOWN, experts.shared_width)
-            shapes |= _matrices(shared | {roles.SHARED_ROUTER: (1, hidden)}, False, layer)
-        return shapes
+@lru_cache(maxsize=512)  # A model can have tens of thousands of such names, and each `describe()` asks for them.
+def _mixture_shapes(experts: ExpertsSpec, hidden: int, layer: int) -> Shapes:
+    shapes = _matrices({roles.ROUTER: (experts.count, hidden)}, experts.bias, layer)
+    for expert in range(experts.count):
+        shapes |= _matrices(_mlp(*roles.OF_EACH_EXPERT, experts.width, hidden), experts.bias, layer, expert)
+    if experts.shared_width:
+        shared = _mlp(roles.SHARED_GATE, roles.SHARED_UP, roles.SHARED_DOWN, experts.shared_width, hidden)
+        shapes |= _matrices(shared | {roles.SHARED_ROUTER: (1, hidden)}, False, layer)
+    return shapes
+
+
+def _mlp(gate: str, up: str, down: str, width: int, hidden: int) -> Shapes:
+    return {gate: (width, hidden), up: (width, hidden), down: (hidden, width)}
 
 
 def _matrices(by_role: Mapping[str, tuple[int, ...]], has_bias: bool, layer: int, expert: int | None = None) -> Shapes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -27,17 +28,19 @@ class Sizing:
 
     def weights(self, ops: Ops) -> tuple[int, int]:
         """All weights, and those that one token's pass reads: not an untied embedding, nor experts that it leaves."""
-        spec, sizes = self.shard.spec, self._sizes(ops)
-        unread = 0 if spec.tied_embeddings else sizes[roles.weight(roles.EMBEDDING)]
-        if spec.experts:
-            unread += self.experts(ops) * (spec.experts.count - spec.experts.per_token) // spec.experts.count
+        spec, sizes = self.shard.spec, self._sizes_by_role(ops)
+        unread = 0 if spec.tied_embeddings else sizes[roles.EMBEDDING]
+        if experts := spec.experts:
+            in_experts = sum(sizes[role] for role in roles.OF_EACH_EXPERT)
+            unread += in_experts * (experts.count - experts.per_token) // experts.count
         return sum(sizes.values()), sum(sizes.values()) - unread
 
     def experts(self, ops: Ops) -> int:
         """The weights of all experts that a router chooses from."""
         if self.shard.spec.experts is None:
             return 0
-        return sum(size for name, size in self._sizes(ops).items() if TensorName.parse(name).expert is not None)
+        sizes = self._sizes_by_role(ops)
+        return sum(sizes[role] for role in roles.OF_EACH_EXPERT)
 
     def packed_names(self, ops: Ops) -> set[str]:
         """The matrices that stay packed."""
@@ -74,8 +77,15 @@ class Sizing:
         per_pair = 16 if spec.attention_softcap is None and not spec.attention_sinks else 32
         return 16 * gathered * spec.num_kv_heads * spec.head_dim + per_pair * num_tokens * max_model_len
 
-    def _sizes(self, ops: Ops) -> dict[str, int]:
-        return {name: self._tensor(ops, name, shape) for name, shape in self.shard.spec.tensor_shapes().items()}
+    def _sizes_by_role(self, ops: Ops) -> Counter[str]:
+        """Tensors of one role, shape and packing are sized once, since experts can have tens of thousands."""
+        alike, packings = defaultdict(list), self.shard.whole.quantized
+        for name, shape in self.shard.spec.tensor_shapes().items():
+            alike[TensorName.parse(name).role, shape, packings.get(name)].append(name)
+        sizes: Counter[str] = Counter()
+        for (role, shape, _), names in alike.items():
+            sizes[role] += len(names) * self._tensor(ops, names[0], shape)
+        return sizes
 
     def _tensor(self, ops: Ops, name: str, shape: tuple[int, ...]) -> int:
         if len(shape) != 2:
