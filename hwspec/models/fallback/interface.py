@@ -27,7 +27,7 @@ def set_attention(model: Any, implementation: str) -> None:
     _register()
     for module in model.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            config._attn_implementation = implementation  # type: ignore[union-attr]
+            config._attn_implementation = implementation
 
 
 @contextmanager

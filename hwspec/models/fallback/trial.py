@@ -118,7 +118,7 @@ def _fill_with_zeros(model: nn.Module) -> None:
     for name, module in model.named_modules():
         for tensors in (module._parameters, module._buffers, vars(module)):
             own = {key: each for key, each in tensors.items() if isinstance(each, Tensor) and each.is_meta}
-            tensors.update({key: zeros_like(f"{name}.{key}", each) for key, each in own.items()})  # type: ignore[misc]
+            tensors.update({key: zeros_like(f"{name}.{key}", each) for key, each in own.items()})
 
 
 def _replace_linears(model: nn.Module) -> dict[str, Any]:

@@ -41,7 +41,8 @@ def read_spec(folder: Path, model_impl: str = "auto") -> ModelSpec:
     raw = read_json(folder / "config.json")
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.exists() else {}
-    uses_fallback = model_impl == "transformers" or (model_impl == "auto" and lacks_family(raw))
+    with refusing(str(folder / "config.json")):  # a mistake in a new family's file shows here first
+        uses_fallback = model_impl == "transformers" or (model_impl == "auto" and lacks_family(raw))
     return (_parse_fallback_spec if uses_fallback else parse_spec)(raw, generation, folder / "config.json")
 
 
