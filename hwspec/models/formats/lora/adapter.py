@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from torch import Tensor
@@ -105,11 +106,15 @@ class Adapter:
         names = [self.changes[name].replacement for name in (EMBEDDING, LM_HEAD) if name in self.changes]
         return next((self.shapes[name][0] for name in names if name and len(self.shapes[name]) == 2), None)
 
-    @property
+    @cached_property
     def unties(self) -> bool:
         """Whether a tied embedding and `lm_head` come to differ. The embedding's trained tokens go to both."""
         embedding, lm_head = self._tensors_of(EMBEDDING), self._tensors_of(LM_HEAD)
-        return bool(embedding.keys() - {ORIGINAL, TOKENS} or lm_head.keys() - {ORIGINAL})
+        if embedding.keys() - {ORIGINAL, TOKENS} or lm_head.keys() - {ORIGINAL}:
+            return True
+        # Some trainers untie the two themselves.
+        has_both = ORIGINAL in embedding and ORIGINAL in lm_head
+        return has_both and not self._are_equal(embedding[ORIGINAL], lm_head[ORIGINAL])
 
     def _add(self, tensor: str) -> None:
         module, parameter, part = self._parse(tensor.removeprefix("base_model.model."))
@@ -150,7 +155,7 @@ class Adapter:
         return self.changes[name].tensors if name in self.changes else {}
 
     def _are_equal(self, one: str, other: str) -> bool:
-        return self.read(one).float().equal(self.read(other).float())
+        return self._file.headers[one] == self._file.headers[other] and self.read(one).equal(self.read(other))
 
     def _wrapped_parameter(self, module: str, name: str) -> str:
         """A tensor's name does not say which of `target_parameters` it is for.

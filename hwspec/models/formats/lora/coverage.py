@@ -44,7 +44,8 @@ def _wanted_parts(adapter: Adapter, name: str, spelling: str, num_dimensions: in
     """The parts that this parameter must have, each with the option that says so."""
     options, (module, _, parameter) = adapter.options, spelling.rpartition(".")
     if options.saves_whole(module):
-        if parameter in ("weight", "bias"):  # Any other may be a buffer that only old checkpoints store.
+        # Any other may be a buffer that only old checkpoints store, such as GPT-2's mask.
+        if parameter == "weight" or (parameter == "bias" and num_dimensions == 1):
             yield COPY, "modules_to_save"
         return
     if options.targets_parameter(spelling):

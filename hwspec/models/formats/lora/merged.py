@@ -12,6 +12,8 @@ from hwspec.models.formats.lora.coverage import check_coverage
 from hwspec.models.formats.lora.edits import Edit
 from hwspec.models.formats.lora.fitting import Fitter
 from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, Parameter, Piece, find_parameters
+from hwspec.models.spec import MAX_LAYERS
+from hwspec.models.weights.extras import layer_of
 from hwspec.models.weights.tensors import Entry, Tensors
 from hwspec.ops.packed import Weight, expanded
 
@@ -32,7 +34,7 @@ class Merged(Tensors):
         parameters = find_parameters(base)
         is_tied = self._tie(parameters)
         edits = Fitter(adapter, parameters, base.config.get("model_type")).edits(is_tied)
-        check_coverage(adapter, parameters)
+        check_coverage(adapter, _in_use(parameters, base.config))
         for common_name, edit in edits.items():
             for piece in parameters[common_name].pieces:
                 self._add(edit, piece, parameters[common_name])
@@ -57,8 +59,8 @@ class Merged(Tensors):
         if edit.tokens:
             edit.tokens.write_to(weight, adapter)
         if edit.low_rank:
-            place = part if len(shape) == 3 else (piece.expert or 0, *part)
-            expert, rows, columns = (*place, _ALL, _ALL)[:3]
+            place: list[Any] = [*part, _ALL, _ALL] if len(shape) == 3 else [piece.expert or 0, *part, _ALL, _ALL]
+            expert, rows, columns = place[:3]
             own = range(piece.first_row, piece.first_row + shape[-2])[rows]
             edit.low_rank.add_to(weight, adapter, expert, slice(own.start, own.stop, own.step), columns)
         if edit.added_bias:
@@ -81,9 +83,11 @@ class Merged(Tensors):
         stored = [name for name in (EMBEDDING, LM_HEAD) if name in parameters]
         if not stored or not self._adapter.changes.keys() & {EMBEDDING, LM_HEAD}:
             return False
+        if set(_stated(self._base.config, "tie_word_embeddings")) == {False}:
+            return False
         first, *second = (parameters[name].pieces[0].stored for name in stored)
         if second:
-            return self._base.config.get("tie_word_embeddings") is not False and self._base.are_equal(first, *second)
+            return self._base.are_equal(first, *second)
         missing = LM_HEAD if stored == [EMBEDDING] else EMBEDDING
         alias = self._adapter.changes[missing].name if missing in self._adapter.changes else _STORED_NAMES[missing]
         self._aliases[alias], self.entries[alias] = first, self.entries[first]
@@ -111,6 +115,18 @@ class Merged(Tensors):
             f"The adapter {self.name!r} changes {count} quantized tensors of {self._base.name!r}. They are expanded to "
             "be merged, and then take as much memory as unquantized ones, unless quantization is set."
         )
+
+
+def _stated(config: dict[str, Any], field: str) -> list[int]:
+    """The values of a flag or count in the language model's own config, if it has one, and in the whole model's."""
+    sections = [section for section in (config.get("text_config"), config) if isinstance(section, dict)]
+    return [section[field] for section in sections if isinstance(section.get(field), int)]
+
+
+def _in_use(parameters: dict[str, Parameter], config: dict[str, Any]) -> dict[str, Parameter]:
+    """Without the further layers in which some checkpoints keep a multi-token head, since PEFT never saw those."""
+    num_layers = next(iter(_stated(config, "num_hidden_layers")), MAX_LAYERS)
+    return {name: parameter for name, parameter in parameters.items() if (layer_of(name) or 0) < num_layers}
 
 
 def adapted_config(config: dict[str, Any], adapter: Adapter) -> dict[str, Any]:

@@ -100,6 +100,20 @@ def test_a_tied_matrix_may_be_stored_under_either_name_or_both(tmp_path, stored)
     assert assert_like_peft(adapted).tied_embeddings
 
 
+def test_matrices_that_the_trainer_untied_stay_apart(tmp_path):
+    base, untied = tiny.make_model(**TIED), tiny.make_model()
+    untied.load_state_dict(base.state_dict() | {"lm_head.weight": torch.randn(tiny.VOCAB_SIZE, 64) / 8})
+    adapted = make_adapter(tmp_path / "a", untied, tiny.save(tmp_path / "base", base, None), vocab_size=271)
+    assert not assert_like_peft(adapted).tied_embeddings
+
+
+def test_the_bases_multi_token_head_needs_no_factors(tmp_path):
+    adapted = make_adapter(tmp_path / "a", tiny.make_model())
+    extras = {f"model.layers.2.{name}.weight": torch.ones(64, 64) for name in ("eh_proj", "self_attn.q_proj")}
+    save_file(load_file(path := tmp_path / "a-base" / "model.safetensors") | extras, path)
+    assert_like_peft(adapted)
+
+
 FAMILIES = {
     "phi3": {"target_modules": "all-linear"},
     "glm4": {"target_modules": "all-linear", "use_dora": True},
