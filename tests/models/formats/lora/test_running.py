@@ -1,6 +1,7 @@
 """Adapters together with the other features."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from hwspec.workers import ModelWorker
 from tests import tiny
 from tests.adapters import make_adapter
 from tests.heads import make_head
+from tests.images import models as image_models
 from tests.models.families.test_every_family import BACKENDS, PARAMS, PROMPTS, worker
 from tests.ranks import ThreadExecutor
-from tests.scripted import tokens
+from tests.scripted import greedy, tokens
 
 OPTIONS = {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"], "lora_alpha": 0.3}
 
@@ -59,6 +61,14 @@ def test_an_eagle_head_for_the_base_model_drafts_for_the_adapter(adapted, pefts_
     llm = make_llm(adapted.folder, speculative_config={"model": head, "num_speculative_tokens": 2})
     assert tokens(llm.generate(PROMPTS[0], PARAMS[0])) == [pefts_tokens]
     assert llm.stats().num_draft_tokens > 0
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_the_image_encoder_gets_its_part_of_the_adapter(tmp_path, make_llm, family):
+    base, image = image_models.save(tmp_path / "base", family), image_models.picture()
+    adapted = make_adapter(tmp_path / "a", base.model, base.folder, target_modules="all-linear")
+    (output,) = make_llm(adapted.folder).generate(image_models.prompt_with(image), greedy(max_tokens=2, logprobs=5))
+    replace(base, model=adapted.model).assert_matches(output, base.inputs("<image>What is it?", [image]))
 
 
 def test_a_plan_and_dummy_weights_have_the_merged_sizes_without_the_bases_weights(tmp_path, make_llm):
