@@ -11,7 +11,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.options import refusal
 from hwspec.source.base import Source, read_json
 from hwspec.source.gguf.finding import holds_gguf
-from hwspec.source.gguf.naming import is_gguf
+from hwspec.source.gguf.naming import is_gguf, parse_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 _BASE_FIELD = "base_model_name_or_path"
@@ -43,6 +43,8 @@ def source_with(source: Source, *files: str) -> Source:
 
 def needs_hub(name: str) -> bool:
     """Whether a model's files, or those of its base model, come from the Hub. This asks nothing of the Hub."""
+    if gguf := parse_name(name):
+        return not _is_folder(gguf.place)
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return True
