@@ -183,11 +183,12 @@ class Matrix(ABC):
             return
         self._expect(name, ("I32", "I64"), (inputs,))
         groups, in_order = self._read(name).long(), torch.arange(inputs) // size
-        is_unset = not self.scheme.reordered and bool((groups == -1).all())
+        lowest, highest = int(groups.min()), int(groups.max())
+        is_unset = lowest == highest <= 0 and not self.scheme.reordered  # as some writers leave it, at 0 or -1
         if is_unset or torch.equal(groups, in_order):
             return
-        if groups.min() < 0 or groups.max() >= count:
-            raise self._error(name, f"names groups from {groups.min()} to {groups.max()}, but there are {count}")
+        if (lowest, highest) != (0, count - 1):
+            raise self._error(name, f"names groups from {lowest} to {highest}, but there are {count}")
         self._group_index, self._has_even_groups = name, torch.equal(groups.sort().values, in_order)
 
     def _as_scales(self, name: str, stored: Tensor) -> Tensor:

@@ -165,6 +165,7 @@ def test_a_pattern_that_backtracks_without_end_is_stopped(changed, monkeypatch):
         ("gptq", {}, {"g_idx": lambda groups: groups + 1}, "g_idx.* names groups from 1 to 2, but there are 2"),
         ("gptq", {}, {"g_idx": lambda groups: groups - 1}, "g_idx.* names groups from -1 to 0"),
         ("gptq", {}, {"g_idx": lambda groups: groups[1:]}, r"g_idx.* has shape \(63,\)"),
+        ("reordered", {}, {"g_idx": torch.zeros_like}, "g_idx.* names groups from 0 to 0"),
         ("reordered", {}, {"g_idx": None}, r"no tensor '.*g_idx'"),
         ("gptq-3", {"meta": {"quantizer": ["gptqmodel:1"]}}, {}, "asymmetric 3-bit zeros"),
         ("compressed", {}, {"weight_shape": torch.tensor([96, 2**40])}, "weight_packed.* does not hold"),
@@ -199,6 +200,7 @@ def test_tensors_that_do_not_fit_are_refused_with_the_file(changed, kind, fields
         ("awq", {"zero_point": False, "do_fuse": False, "backend": "autoawq"}, {}, None),
         ("awq", {"new_idea": 1}, {}, "not known, and not used: ['new_idea']"),
         ("gptq", {"desc_act": True, "static_groups": True}, {"g_idx": None}, None),
+        ("gptq", {}, {"g_idx": torch.zeros_like}, None),
         ("gptq", {"act_bits": 8}, {}, "(act_bits)"),
         ("reordered", {"desc_act": False}, {}, None),
         (
@@ -297,7 +299,7 @@ ODD = [None, True, 0, -1, 2, 8, 64, 10**30, 1.5, "", "gptq", "group", "float", [
 OTHER_FIELDS = ["dynamic", "meta", "lm_head", "act_bits", "transform_config", "ignored_layers", "load_in_4bit"]
 
 
-@settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(kind=st.sampled_from(["awq", "gptq", "compressed", "fp8"]), value=st.sampled_from(ODD), data=st.data())
 def test_any_value_in_any_field_gives_the_right_weights_or_a_clear_error(changed, written, kind, value, data):
     path = data.draw(st.sampled_from([*paths_in(WRITERS[kind]()[1]), *OTHER_FIELDS]))

@@ -7,17 +7,16 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, GPT2Config
 
-from hwspec import SpecDecodeWorker, WorkerConfig
+from hwspec import SpecDecodeWorker
 from hwspec.models.opening import open_checkpoint, read_model
 from hwspec.models.weights.checkpoint import Checkpoint
 from hwspec.models.weights.stored import StoredWeights
 from hwspec.ops.packed import Packed, Packing, expanded
 from hwspec.plan import make_plan
 from hwspec.source import Source
-from hwspec.workers import ModelWorker
-from hwspec.workers.cpu import CPUWorker
 from tests import families, tiny
 from tests.heads import make_head
+from tests.models.families.test_every_family import LIMITS, worker
 from tests.models.formats.quantized import writers
 from tests.models.formats.quantized.writers import PROJECTIONS, awq, fp8, gptq, mxfp4
 from tests.models.logits import logits_of, logits_on_ranks, transformers_logits
@@ -27,7 +26,6 @@ from tests.scripted import greedy, tokens
 pytestmark = pytest.mark.xdist_group("quantized")
 
 TEXT = tiny.prompt(20)["prompt_token_ids"]
-LIMITS = {"max_model_len": 48, "max_num_seqs": 2, "max_num_batched_tokens": 48, "skip_tokenizer_init": True}
 DOWN = "model.layers.0.mlp.down_proj.weight"  # it has 192 inputs
 STACKS = r".*experts\.\w+_proj"
 
@@ -129,11 +127,6 @@ def written(tmp_path_factory):
     return cache(lambda case: CASES[case][0](tmp_path_factory.mktemp(case)))
 
 
-def worker(folder, kind=CPUWorker, **options):
-    device_options = {"num_threads": 1} if kind is CPUWorker else {}
-    return kind(WorkerConfig(folder, device_options=device_options, **LIMITS | options))
-
-
 def random_part(shape, chance):
     def cut(size):
         unit = chance.choice([1, 32])
@@ -170,10 +163,18 @@ def test_the_config_alone_tells_what_is_quantized_and_how(written, case):
 def test_logits_equal_transformers_on_one_rank_and_on_two(written, case):
     quantized, plain = written(case)
     expected = transformers_logits(AutoModelForCausalLM.from_pretrained(plain, attn_implementation="eager"), TEXT)
-    torch.testing.assert_close(logits_of(worker(quantized, ModelWorker), TEXT), expected, atol=3e-4, rtol=0)
-    torch.testing.assert_close(logits_on_ranks(worker(quantized, ModelWorker), TEXT, 2), expected, atol=3e-4, rtol=0)
+    torch.testing.assert_close(logits_of(worker(quantized, "torch"), TEXT), expected, atol=3e-4, rtol=0)
+    torch.testing.assert_close(logits_on_ranks(worker(quantized, "torch"), TEXT, 2), expected, atol=3e-4, rtol=0)
     # The kernels round the inputs of a packed matrix to 8 bits.
     assert (logits_of(worker(quantized), TEXT) - expected).square().mean().sqrt() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("backend", ["cuda", "neuron"])
+def test_other_backends_expand_the_weights_and_say_so(written, caplog, backend):
+    quantized, plain = written("gptq-reordered")
+    found, expected = (logits_of(worker(folder, backend), TEXT) for folder in (quantized, plain))
+    assert torch.equal(found, expected)
+    assert "7 of the 7 quantized matrices" in caplog.text
 
 
 @pytest.mark.parametrize("case", ["compressed-asymmetric", "fp8-blocks", "mxfp4"])
