@@ -50,29 +50,21 @@ def common_name(name: str) -> str:
     return name
 
 
-def in_stack(name: str) -> str | None:
-    """The parameter in which transformers 5 stacks this one with those of the other experts, if it is an expert's."""
-    if not (match := _OF_ONE_EXPERT.fullmatch(name)):
-        return None
-    return f"{match[1]}.down_proj" if match[3] == "down" else f"{match[1]}.gate_up_proj"
-
-
 def find_parameters(base: Tensors) -> dict[str, Parameter]:
     """The base model's parameters by common name. Experts that are stored one by one are also there as stacks."""
     parameters: dict[str, Parameter] = {}
     for stored, entry in base.entries.items():
         name = common_name(stored)
         parameters.setdefault(name, Parameter(entry.shape, [])).pieces.append(Piece(stored))
-        if (stack := in_stack(name)) and len(entry.shape) == 2:
-            parameters[stack] = _with_expert(parameters.get(stack), name, stored, entry)
+        if (match := _OF_ONE_EXPERT.fullmatch(name)) and len(entry.shape) == 2:
+            _add_to_stack(parameters, match, stored, entry)
     return parameters
 
 
-def _with_expert(stack: Parameter | None, name: str, stored: str, entry: Entry) -> Parameter:
-    """A stack has each expert's rows of the gate, then those of the up projection."""
-    match = _OF_ONE_EXPERT.fullmatch(name)
-    assert match, name
-    expert, kind, (rows, columns) = int(match[2]), match[3], entry.shape
-    count, pieces = (stack.shape[0], stack.pieces) if stack else (0, [])
+def _add_to_stack(parameters: dict[str, Parameter], name: re.Match[str], stored: str, entry: Entry) -> None:
+    """transformers 5 holds a layer's experts in two stacks. One has each gate's rows, then the up projection's."""
+    module, expert, kind, (rows, columns) = name[1], int(name[2]), name[3], entry.shape
+    stack = f"{module}.down_proj" if kind == "down" else f"{module}.gate_up_proj"
+    shape, pieces = parameters.get(stack, Parameter((0,), []))
     pieces.append(Piece(stored, expert, rows if kind == "up" else 0))
-    return Parameter((max(count, expert + 1), rows if kind == "down" else 2 * rows, columns), pieces)
+    parameters[stack] = Parameter((max(shape[0], expert + 1), rows if kind == "down" else 2 * rows, columns), pieces)

@@ -12,7 +12,7 @@ from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.families.fields import eos_token_ids
 from hwspec.models.formats.lora.adapter import WEIGHTS_FILES, Adapter, find_weights, read_options
 from hwspec.models.formats.lora.merged import Merged, adapted_config
-from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, common_name, in_stack
+from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, common_name
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.places import find_place
 from hwspec.models.weights.tensors import Tensors
@@ -81,9 +81,9 @@ def _still_quantized(spec: ModelSpec, adapter: Adapter) -> dict[str, Packing | N
     def is_changed(name: str) -> bool:
         stored = [name]
         if name in shapes and not isinstance(spec, FallbackSpec):
-            layouts = (spec.layout, *spec.layout.alternatives)
+            layouts = (spec.layout, *spec.layout.alternatives)  # One of them is how transformers holds the model.
             stored = [find_place(name, layout, spec, shapes).name for layout in layouts]
-        return any(each in changed or in_stack(each) in changed for each in map(common_name, stored))
+        return not changed.isdisjoint(map(common_name, stored))
 
     return {name: packing for name, packing in spec.quantized.items() if not is_changed(name)}
 
