@@ -75,6 +75,7 @@ def test_a_picture_of_any_size_gets_the_processors_tokens(llm, idefics3):
         (1, 1, 32),
         (3, 3, 32),
         (32, 3, 32),
+        (22, 11, 22),  # Rounding the short side up to 12 adds a row of tiles.
         *random.integers((1, 1, 20), 65, (60, 3)).tolist(),
     ]:
         image, options = picture(0, width, height), {"size": {"longest_edge": edge}}

@@ -82,7 +82,7 @@ def test_every_mode_gives_its_colours_on_white():
         (file_of(palette, transparency=7), on_white(RGB)),
         (file_of(palette, "GIF", save_all=True, append_images=[picture(1, 6, 5)]), RGB),
         (file_of(Image.fromarray(GREY[..., 0])), GREY),
-        (file_of(Image.fromarray(GREY[..., 0].astype(np.uint16) * 257)), GREY),
+        (file_of(Image.fromarray(GREY[..., 0].astype(np.uint16) * 256 + 128)), GREY),
     ]
     for data, expected in cases:
         assert np.array_equal(shown(data), expected)
