@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -58,7 +59,7 @@ def case(request, tmp_path_factory):
         if kind := TYPES.get(name.split(".")[-2]):
             contents.tensors[name] = quantize(tensor, kind, seed)
     model = with_weights(model, contents.tensors)
-    similar = tiny.save(folder / "similar", tiny.perturbed(copy.deepcopy(model), 0.01))
+    similar = tiny.save(folder / "similar", tiny.perturbed(copy.deepcopy(model), 0.005))
     return SimpleNamespace(file=contents.write(folder / "a.gguf"), model=model, similar=similar)
 
 
@@ -88,7 +89,7 @@ def test_speculation_gives_the_plain_tokens(case, make_llm, role, size):
     pair = SpecDecodeWorker.create(worker(target), worker(draft), num_speculative_tokens=3)
     plain, llm = (make_llm(ThreadExecutor(each, size) if size > 1 else each) for each in (worker(target), pair))
     assert tokens(llm.generate(PROMPTS, PARAMS)) == tokens(plain.generate(PROMPTS, PARAMS))
-    assert 0 < llm.stats().num_accepted_tokens < llm.stats().num_draft_tokens
+    assert 0.25 < llm.stats().num_accepted_tokens / llm.stats().num_draft_tokens < 1
 
 
 def test_an_eagle_head_borrows_from_a_gguf_target_and_changes_no_token(case, make_llm, tmp_path):
@@ -135,8 +136,8 @@ def test_dummy_weights_run(case, make_llm):
 def test_the_command_line_generates_and_plans(file, target, tmp_path, capsys):
     (config := tmp_path / "config.yaml").write_text("model: in/file\ndevice: cpu")
     outputs = []
-    for model in (target, file):
+    for model in (target, file, f"{Path(file).parent}:F32"):
         assert main(["generate", model, "Hello", "--temperature", "0", "--config", str(config)]) == 0
         assert main(["plan", model, "--device-memory", "1", "--device", "cpu"]) == 0
         outputs.append(capsys.readouterr().out.replace(model, "").split())
-    assert outputs[0] == outputs[1]
+    assert outputs[0] == outputs[1] == outputs[2]
