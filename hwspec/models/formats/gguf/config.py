@@ -59,7 +59,8 @@ def describe(model: GgufModel) -> Described:
     """Any key of the architecture that this does not honour is refused."""
     name = _architecture_name(model.metadata)
     architecture, keys = ARCHITECTURES[name], model.metadata.under(name)
-    config = _sizes(keys, model) | {"model_type": architecture.model_type, "dtype": _dtype(model, architecture)}
+    config: Config = {"model_type": architecture.model_type, "dtype": _dtype(model, architecture)}
+    config |= _sizes(keys, model)
     config |= _token_ids(model, config["vocab_size"])
     rope = read_rope(keys, model.tensors, config["head_dim"], config["max_position_embeddings"])
 
