@@ -81,5 +81,6 @@ def _check_report(report: Mapping[str, Collection[Any]], checkpoint: Tensors, sp
     if report["missing_keys"]:
         raise InvalidInputError(f"{title} has no tensor {min(report['missing_keys'])}")
     extras = {name for name in report["unexpected_keys"] if not _SAVED_MASK.fullmatch(name)}
+    extras = {name for name in extras if not checkpoint.is_idle_bias(name)}
     if unused := extras - harmless_extras(extras, spec.num_layers, spec.config_fields.get("num_nextn_predict_layers")):
         raise InvalidInputError(f"{title} has the tensor {min(unused)}, which the model in config.json would not use")

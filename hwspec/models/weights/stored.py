@@ -84,14 +84,9 @@ class StoredWeights:
     def _unused(self) -> list[str]:
         used = {self._place(name).name for name in self._shapes}
         extras = [name for name, stored in self._stored_names.items() if stored not in used]
-        extras = [name for name in extras if not self._is_idle_bias(self._stored_names[name])]
+        extras = [name for name in extras if not self._checkpoint.is_idle_bias(self._stored_names[name])]
         num_mtp_layers = self._checkpoint.config.get("num_nextn_predict_layers")
         return sorted(set(extras) - harmless_extras(extras, self._spec.num_layers, num_mtp_layers))
-
-    def _is_idle_bias(self, stored: str) -> bool:
-        """AutoGPTQ gives each matrix that it quantizes a bias, which is zeros if the model has none there."""
-        weight = self._checkpoint.entries.get(stored.removesuffix(".bias") + ".weight")
-        return bool(weight and weight.quantized) and not expanded(self._checkpoint.read(stored)).any()
 
     def _why_needed(self, name: str) -> str:
         ending, layer = "." + self._place(name).name, TensorName.parse(name).layer

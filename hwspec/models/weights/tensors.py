@@ -44,6 +44,11 @@ class Tensors(ABC):
             return False
         return torch.equal(expanded(self.read(one)), expanded(self.read(other)))
 
+    def is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gives each matrix that it quantizes a bias, which is zeros if the model has none there."""
+        weight = self.entries.get(name.removesuffix(".bias") + ".weight")
+        return bool(weight and weight.quantized and name in self.entries) and not expanded(self.read(name)).any()
+
     def stored_names(self, rename: Callable[[str], str]) -> dict[str, str]:
         """{new name: stored name}. Two tensors may get the same new name only if they are equal."""
         names: dict[str, str] = {}

@@ -243,6 +243,9 @@ def test_a_scale_for_each_output_is_repeated_so_that_a_rank_keeps_whole_blocks(t
 
 def test_autogptqs_biases_of_zeros_are_left_out_but_no_others(changed, written):
     assert_same_weights(changed("gptq", bias=torch.zeros(96)), written("gptq")[1])
+    LLM(
+        changed("gptq", bias=torch.zeros(96)), device="cpu", model_impl="transformers", skip_tokenizer_init=True
+    ).shutdown()
     with pytest.raises(InvalidInputError, match=r"up_proj\.bias"):
         load(changed("gptq", bias=torch.eye(96)[5]))
 
