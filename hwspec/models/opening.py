@@ -19,7 +19,7 @@ from hwspec.source.gguf.finding import holds_gguf
 
 
 def read_model(source: Source, model_impl: str = "auto") -> ModelSpec:
-    """The model's spec. Of a model in transformers' files, this downloads no weights."""
+    """The model's spec. It takes a GGUF file or an adapter's weights to read, but no other weights."""
     if holds_gguf(source):
         return read_gguf_spec(source, model_impl)
     base = adapter_base(source)
