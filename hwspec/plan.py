@@ -85,7 +85,10 @@ def make_plan(
     speculative_config: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Plan:
-    """Plan for devices of `device_memory` GiB each. The other options are those of `LLM`; no weights are read."""
+    """Plan for devices of `device_memory` GiB each. The other options are those of `LLM`.
+
+    No weights are loaded. Only a GGUF file and an adapter are downloaded, since their shapes are inside them.
+    """
     refuse_unknown(options, WorkerConfig.names(), "make_plan")
     size = ExecutorConfig(tensor_parallel_size=tensor_parallel_size).tensor_parallel_size
     memory_bytes = device_bytes("device_memory", device_memory)

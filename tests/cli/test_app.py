@@ -64,7 +64,7 @@ def test_ctrl_c_while_loading_ends_quietly(cli, target, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("hwspec.llm.assemble", interrupt)
+    monkeypatch.setattr("hwspec.frontend.assemble", interrupt)
     run = cli("generate", target, "hi")
     assert (run.status, run.err) == (130, "")
 

@@ -344,10 +344,11 @@ def test_auto_follows_the_clusters_resources_and_more_ranks_than_it_has_are_refu
         LLM(models.target, tensor_parallel_size=4)
 
 
-def test_a_folder_missing_on_a_node_names_the_node(models, tmp_path):
+def test_a_folder_missing_on_a_node_names_the_node(models, tmp_path, monkeypatch):
     folder = shutil.copytree(models.target, tmp_path / "model")
     worker = CPUWorker(config(folder))
-    assert worker.spec  # the driver has seen it
+    configs = worker.read_configs()  # The driver sees the folder, and the rank does not.
+    monkeypatch.setattr(CPUWorker, "read_configs", lambda _: configs)
     shutil.rmtree(folder)
     with pytest.raises(InvalidInputError, match=f"rank 0 on node {socket.gethostname()} .*model' is missing here"):
         RayExecutor(worker, tensor_parallel_size=1)

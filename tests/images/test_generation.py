@@ -129,6 +129,13 @@ def test_a_model_that_drafts_for_itself_sees_the_image(make_llm, llava, backend,
     assert llm.stats().num_accepted_tokens == llm.stats().num_draft_tokens > 0
 
 
+def test_neuron_sees_the_image(make_llm, seeing):
+    buckets = {"batch_buckets": [1], "width_buckets": [8], "context_buckets": [96]}
+    options = {"device_options": {"runtime": "emulated"} | buckets, "max_model_len": 96, "max_num_seqs": 1}
+    (output,) = make_llm(seeing.folder, device="neuron", **options).generate(prompt_with(WIDE, text="a"), SCORED)
+    seeing.assert_matches(output, seeing.inputs("<image>a", [WIDE]))
+
+
 def test_the_prefix_cache_tells_pictures_apart(make_llm, llava):
     llm = make_llm(llava.folder, block_size=4)
     for image, num_cached in (WIDE, 0), (TALL, 0), (file_of(WIDE), 16):

@@ -160,7 +160,8 @@ def test_a_draft_is_held_to_its_backends_claims_too(make_llm, target, gemma):
 def test_each_newer_field_of_a_spec_asks_for_a_feature_that_has_a_check(target):
     spec = ModelWorker(WorkerConfig(target)).spec
     unusual = {"ropes": (Rope(()),) * 2, "activation": "gelu", "input_norms": False}
-    newer = [field.name for field in fields(ModelSpec) if field.kw_only and field.name not in ("model_type", "layout")]
+    of_the_files, with_experts = {"model_type", "layout", "formats", "quantized"}, {"dense_layers"}
+    newer = sorted({field.name for field in fields(ModelSpec) if field.kw_only} - of_the_files - with_experts)
     assert spec.features == ()
     assert [name for name in newer if not replace(spec, **{name: unusual.get(name, 2.0)}).features] == []
     assert set(FEATURES) <= set(CHECKS)
