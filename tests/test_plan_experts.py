@@ -86,5 +86,14 @@ def test_neuron_reads_every_expert_once_a_pass_is_too_wide_to_gather(tmp_path):
     assert (reads(plan)[0], reads(plan)[1], reads(plan)[4]) == tuple(2 * (REST + n * EXPERT) for n in (2, 8, 8))
 
 
+def test_a_step_has_room_for_the_activations_of_each_chosen_expert(tmp_path):
+    def step_bytes(per_token):
+        model = folder_of(tmp_path, MIXTRAL | {"num_experts_per_tok": per_token})
+        return make_plan(model, device="cpu", device_memory=192, max_num_batched_tokens=512).ranks[0].step_bytes
+
+    gate_and_up = 512 * 2 * MIXTRAL["intermediate_size"] * 4
+    assert step_bytes(3) - step_bytes(2) > gate_and_up
+
+
 def test_a_dense_model_has_no_such_part(target):
     assert make_plan(target, device_memory=1).experts is None

@@ -154,11 +154,8 @@ class Bandwidth:
     share_of_best: float | None
 
     @classmethod
-    def of(
-        cls, plain: Sequence[Batch], streamed_bytes: int | Callable[[int], float], readings: Sequence[float]
-    ) -> Self:
-        """One pass serves a whole batch. With experts, `streamed_bytes` is a function of its count of tokens."""
-        pass_bytes = streamed_bytes if callable(streamed_bytes) else lambda _: streamed_bytes
+    def of(cls, plain: Sequence[Batch], pass_bytes: Callable[[int], float], readings: Sequence[float]) -> Self:
+        """One pass serves a whole batch. `pass_bytes` gives the weights that it reads for a count of tokens."""
         streamed = _ratio(sum(map(pass_bytes, chain.from_iterable(map(_step_sizes, plain)))), Rates.of(plain).decode_s)
         mean, best = (statistics.mean(readings), max(readings)) if readings else (None, None)
         return cls(mean, streamed, _ratio(streamed, mean), best, _ratio(streamed, best))

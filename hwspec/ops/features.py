@@ -35,7 +35,9 @@ FEATURES = {
     "full_width_norm": Feature(("full_width_norm",), ("activations", "queries and keys", "norm weights")),
     "output_norms": Feature((), ("normed activations",)),  # one more call of `norm`, whose result is added
     "no_input_norms": Feature(("add",), ("activations",)),
-    "experts": Feature(("stack_experts", "experts", "add_gated"), ("activations", "gate and up projections")),
+    "experts": Feature(
+        ("stack_experts", "experts", "add_gated"), ("activations", "gate and up projections", "normed activations")
+    ),
     "sinks": Feature(("attention",), ("activations", "KV cache")),
 }
 

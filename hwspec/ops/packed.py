@@ -132,26 +132,3 @@ def expanded(weight: Weight, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def part_of(weight: Weight, *part: slice) -> Weight:
     return weight.part(*part) if isinstance(weight, Packed) else weight[part].contiguous()
-
-
-def random_packed(packing: Packing, outputs: int, inputs: int, generator: torch.Generator) -> Packed:
-    """Random weights that keep activations near unit size."""
-    blocks, groups, levels = inputs // packing.block_size, inputs // packing.group_size, 2**packing.bits
-
-    def integers(low: int, high: int, width: int, dtype: torch.dtype) -> Tensor:
-        return torch.randint(low, high, (outputs, width), generator=generator, dtype=dtype)
-
-    has_multipliers = groups > blocks
-    size = 3 * inputs**-0.5 / levels / (48 if has_multipliers else 1)
-    scales = size * (0.5 + torch.rand(outputs, blocks, generator=generator))
-    multipliers = integers(32, 64, groups, torch.int8) if has_multipliers else None
-    return Packed(
-        packing,
-        integers(0, levels, inputs, torch.uint8),
-        scales.to(packing.scale_dtype),
-        zeros=integers(levels // 2 - 2, levels // 2 + 2, blocks, torch.uint8) if packing.zero is None else None,
-        scale_multipliers=multipliers,
-        offsets=(scales * (levels - 1) / 2).to(packing.scale_dtype) if packing.has_offsets else None,
-        offset_multipliers=integers(40, 56, groups, torch.int8) if packing.has_offsets else None,
-        order=torch.randperm(inputs, generator=generator, dtype=torch.int32) if packing.reordered else None,
-    )

@@ -4,7 +4,9 @@ from hwspec.config import WorkerConfig
 from hwspec.models.drafters.eagle.spec import HeadSpec
 from hwspec.models.spec import ModelSpec
 from hwspec.ops.base import Heads, Norm, Ops
+from hwspec.ops.experts import Experts
 from hwspec.ops.group import Group
+from hwspec.ops.packed import Packed, Packing
 from hwspec.ops.window import Window
 from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import Capabilities, WorkerInfo
@@ -14,6 +16,7 @@ from hwspec.workers.model_worker import ModelWorker
 __all__ = [
     "BaseWorker",
     "Capabilities",
+    "Experts",
     "Group",
     "HeadSpec",
     "Heads",
@@ -21,6 +24,8 @@ __all__ = [
     "ModelWorker",
     "Norm",
     "Ops",
+    "Packed",
+    "Packing",
     "Step",
     "StepResult",
     "Window",

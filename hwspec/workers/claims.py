@@ -23,8 +23,11 @@ from hwspec.models.spec import ModelSpec
 from hwspec.ops.base import Ops
 from hwspec.ops.features import FEATURES, PRIVATE_FORMS, Feature
 
-ANY = "*"  # in `model_families`
-FALLBACK = "transformers"  # in `model_families`: a model that runs through transformers' code. ANY does not cover it.
+# What `model_families` may list beside `model_type`s. ANY is every family, but only in plain float tensors: a backend
+# that reads the files itself would drop a quantized matrix's scales, or an adapter, and notice nothing.
+ANY = "*"
+FALLBACK = "transformers"  # a model that runs through transformers' code
+FORMATS = ("gguf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "lora")
 
 # A worker that overrides every method of one of these groups has a model of its own, and not the shared decoder.
 _OWN_MODEL = (("load_model", "forward"), ("open_weights",))
@@ -79,7 +82,7 @@ def check_worker(worker: _Worker) -> None:
             f"{spec.model_type!r}"
         )
     for name in spec.formats:
-        if not any(_claims(worker, "model_families", claim, _OWN_MODEL) for claim in (ANY, name)):
+        if not _claims(worker, "model_families", name, _OWN_MODEL):
             raise InvalidInputError(
                 f"{backend} cannot run {model!r}: it loads a model of its own, and its model_families do not list the "
                 f"format {name!r}"
@@ -100,6 +103,11 @@ def check_fallback_ops(worker: _Worker, ops: Ops) -> None:
 def runs_shared_decoder(worker: _Worker) -> bool:
     """If not, the worker may read files of its own, about which nothing can be assumed."""
     return _claims(worker, "model_families", ANY, _OWN_MODEL)
+
+
+def runs_every_expert(ops: Ops) -> bool:
+    """Whether experts are left to the default op, which reads all of them in every pass."""
+    return not (_overrides(ops, "experts", Ops) and _claims(ops, "model_features", "experts", _op_methods("experts")))
 
 
 def unclaimed_features(ops: Ops, spec: ModelSpec, backend: str, model: str) -> list[str]:

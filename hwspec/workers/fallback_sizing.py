@@ -29,6 +29,9 @@ class FallbackSizing(Sizing):
     def experts(self, ops: Ops) -> int:
         return sum(size for name, size in self._bytes_in_torch().items() if ".experts." in name)
 
+    def expert_share(self, ops: Ops) -> float:
+        return self._spec.expert_share
+
     def packed_names(self, ops: Ops) -> set[str]:
         return set()
 

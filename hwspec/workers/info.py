@@ -120,7 +120,7 @@ class WorkerInfo:
     speculation: SpeculationInfo | None = None
     hidden_size: int = 0  # the width of a row of `prompt_embeds`
     expert_bytes: int = 0  # of all experts that a router chooses from, on this rank
-    expert_share: float = 1.0  # the share of those that one token passes
+    expert_share: float = 1.0  # the share of those that one token's pass reads
 
     def pass_bytes(self, num_tokens: float) -> float:
         """The weights that a pass over this many tokens reads on average, if each chooses its experts at random.

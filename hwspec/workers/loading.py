@@ -29,7 +29,7 @@ from hwspec.ops.base import Ops
 from hwspec.ops.group import Group
 from hwspec.ops.packed import Weight
 from hwspec.source import Source
-from hwspec.workers.claims import unclaimed_features, with_default_ops
+from hwspec.workers.claims import runs_every_expert, unclaimed_features, with_default_ops
 from hwspec.workers.fallback_sizing import FallbackSizing
 from hwspec.workers.settings import LONGEST_DEFAULT_MODEL_LEN
 from hwspec.workers.sizing import Sizing
@@ -51,8 +51,7 @@ class ModelLoader:
         """Download and check the weights. The spec comes back corrected where the files show the config to be wrong."""
         if isinstance(spec, FallbackSpec):
             raise InvalidInputError(
-                f"{self.config.model!r} runs through transformers' code, so its tensors cannot be read by their roles, "
-                "as train-head needs"
+                f"{self.config.model!r} runs through transformers' code, and train-head needs a model with a family"
             )
         if self.config.load_format == "dummy":
             return spec, DummyCheckpoint(spec)
@@ -78,12 +77,14 @@ class ModelLoader:
             StoredWeights(open_checkpoint(self.source), spec).check()
 
     def build(
-        self, spec: ModelSpec, ops: Ops, read: ReadTensor, max_model_len: int, state_layers: Sequence[int]
+        self, sizing: Sizing, ops: Ops, read: ReadTensor, max_model_len: int, state_layers: Sequence[int]
     ) -> Decoder:
+        spec = sizing.shard.whole
         unclaimed = unclaimed_features(ops, spec, self.backend, self.config.model)
         if self.group.rank == 0:
             self._give_notices(spec, unclaimed, max_model_len)
-            self._give_packing_notices(spec, ops)
+            self._give_packing_notices(sizing, ops)
+            self._give_experts_notice(spec, ops)
         total, quiet = len(spec.tensor_shapes()), True if self.group.rank else None
         with tqdm(
             desc=f"Loading {self.config.model!r}", total=total, unit=" tensors", leave=False, disable=quiet
@@ -152,9 +153,18 @@ class ModelLoader:
                 long[0].short_positions,
             )
 
-    def _give_packing_notices(self, spec: ModelSpec, ops: Ops) -> None:
-        sizing = Sizing(Shard(spec, self.group.rank, self.group.size), ops.dtype)
-        kept = sizing.packed_names(ops)
+    def _give_experts_notice(self, spec: ModelSpec, ops: Ops) -> None:
+        if spec.experts and runs_every_expert(ops):
+            logger.warning(
+                "%s runs all %d experts of %r on every token, though each needs %d, since it has no op for experts.",
+                self.backend,
+                spec.experts.count,
+                self.config.model,
+                spec.experts.per_token,
+            )
+
+    def _give_packing_notices(self, sizing: Sizing, ops: Ops) -> None:
+        spec, kept = sizing.shard.whole, sizing.packed_names(ops)
         names = spec.quantized.keys() & spec.tensor_shapes().keys()
         if expanded := names - kept:
             logger.warning(

@@ -27,6 +27,7 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.claims import (
     ANY,
     FALLBACK,
+    FORMATS,
     check_fallback_ops,
     check_loaded_ops,
     check_worker,
@@ -59,10 +60,11 @@ class ModelWorker(BaseWorker):
 
     capabilities = Capabilities()
     # A subclass that overrides `forward` or `logits` must list the features that those implement. One that overrides
-    # `load_model` as well must list its families by `model_type`, or "*" if it still runs the shared decoder.
+    # `load_model` as well must list its families by `model_type`, or "*" if it still runs the shared decoder, and
+    # each format that it can read, such as "gguf".
     # One that overrides any of the three lists "transformers" if it can run a model through transformers' code.
     model_features: Collection[str] = tuple(FEATURES)
-    model_families: Collection[str] = (ANY, FALLBACK)
+    model_families: Collection[str] = (ANY, FALLBACK, *FORMATS)
     device_option_names: ClassVar[tuple[str, ...]] = ()  # the keys that `device_options` may have
     quantizations: ClassVar[tuple[str, ...]] = ()  # the values that `quantization` may have
     default_block_size = 16
@@ -181,13 +183,11 @@ class ModelWorker(BaseWorker):
             check_loaded_ops(self._decoder.ops, self.spec, *names)
         if unclaimed_features(self.ops, self.spec, *names):
             capabilities = replace(capabilities, batch_invariant=False)  # torch's ops will stand in
-        experts = self.spec.experts
-        expert_share = experts.per_token / experts.count if experts else 1.0
         if isinstance(self.spec, FallbackSpec):
             check_fallback_ops(self, self.ops)
             capabilities = replace(capabilities, batch_invariant=False, hidden_states=False, prompt_embeds=False)
-            expert_share = self.spec.expert_share
-        weight_bytes, streamed_bytes = self.__sizing().weights(self.ops)
+        sizing = self.__sizing()
+        weight_bytes, streamed_bytes = sizing.weights(self.ops)
         return WorkerInfo(
             config=replace(self.config, revision=self.source.commit or self.config.revision),
             device=self.device_name(),
@@ -204,8 +204,8 @@ class ModelWorker(BaseWorker):
             block_bytes=self.get_cache_block_size_bytes(),
             capabilities=capabilities,
             hidden_size=self.spec.hidden_size,
-            expert_bytes=self.__sizing().experts(self.ops),
-            expert_share=expert_share,
+            expert_bytes=sizing.experts(self.ops),
+            expert_share=sizing.expert_share(self.ops),
         )
 
     # Starting and stopping
@@ -233,9 +233,9 @@ class ModelWorker(BaseWorker):
         if isinstance(self.spec, FallbackSpec):
             self._decoder = self.__loader().load_fallback(self.spec, self.ops, self.max_model_len, self.block_size)
             return
-        opened = self.open_weights()
-        read = opened.as_stored if isinstance(opened, RankWeights) else opened
-        self._decoder = self.__loader().build(self.spec, self.ops, read, self.max_model_len, self.state_layers)
+        opened, sizing = self.open_weights(), self.__sizing()  # in this order, since the files can correct the spec
+        read = opened.as_stored if sizing.may_stay_packed and isinstance(opened, RankWeights) else opened
+        self._decoder = self.__loader().build(sizing, self.ops, read, self.max_model_len, self.state_layers)
 
     def shutdown(self) -> None:
         self._decoder = self._runner = None
@@ -357,7 +357,10 @@ class ModelWorker(BaseWorker):
         return ModelLoader(self.config, self.source, self.group, type(self).__name__, self.is_draft)
 
     def __sizing(self) -> Sizing:
-        return (FallbackSizing if isinstance(self.spec, FallbackSpec) else Sizing)(self.shard, self.dtype)
+        if isinstance(self.spec, FallbackSpec):
+            return FallbackSizing(self.shard, self.dtype)
+        # A backend's own `open_weights` gives plain tensors.
+        return Sizing(self.shard, self.dtype, may_stay_packed=type(self).open_weights is ModelWorker.open_weights)
 
     def _step_runner(self) -> StepRunner:
         # Made on first use, since a worker inside a SpecDecodeWorker never needs one of its own.

@@ -13,6 +13,7 @@ from hwspec.models.roles import TensorName
 from hwspec.models.weights.shard import Shard
 from hwspec.ops.attention import GATHERED_ENTRIES
 from hwspec.ops.base import Ops
+from hwspec.workers.claims import runs_every_expert
 from hwspec.workers.info import logit_rows
 
 # The sampler's temporaries for one logit at their peak: scores, a sort with its indices, and int64 noise.
@@ -25,14 +26,13 @@ class Sizing:
 
     shard: Shard
     dtype: torch.dtype
+    may_stay_packed: bool = True  # whether quantized matrices reach the ops as they are stored
 
     def weights(self, ops: Ops) -> tuple[int, int]:
         """All weights, and those that one token's pass reads: not an untied embedding, nor experts that it leaves."""
         spec, sizes = self.shard.spec, self._sizes_by_role(ops)
         unread = 0 if spec.tied_embeddings else sizes[roles.EMBEDDING]
-        if experts := spec.experts:
-            in_experts = sum(sizes[role] for role in roles.OF_EACH_EXPERT)
-            unread += in_experts * (experts.count - experts.per_token) // experts.count
+        unread += round(sum(sizes[role] for role in roles.OF_EACH_EXPERT) * (1 - self.expert_share(ops)))
         return sum(sizes.values()), sum(sizes.values()) - unread
 
     def experts(self, ops: Ops) -> int:
@@ -41,6 +41,11 @@ class Sizing:
             return 0
         sizes = self._sizes_by_role(ops)
         return sum(sizes[role] for role in roles.OF_EACH_EXPERT)
+
+    def expert_share(self, ops: Ops) -> float:
+        """The share of those that one token's pass reads."""
+        experts = self.shard.spec.experts
+        return 1.0 if experts is None or runs_every_expert(ops) else experts.per_token / experts.count
 
     def packed_names(self, ops: Ops) -> set[str]:
         """The matrices that stay packed."""
@@ -94,7 +99,7 @@ class Sizing:
 
     def _packed(self, ops: Ops, name: str, shape: tuple[int, ...]) -> int | None:
         packing = self.shard.whole.quantized.get(name)
-        if packing is None or not self.shard.keeps_blocks(name, packing):
+        if packing is None or not (self.may_stay_packed and self.shard.keeps_blocks(name, packing)):
             return None
         return _storing_ops(ops, name).packed_bytes(packing, *shape)
 

@@ -54,8 +54,8 @@ def test_different_tokens_are_counted():
 
 def test_one_pass_over_the_weights_serves_a_whole_batch():
     batches = [[output(5, (0, 1, 2)), output(9, (0, 1, 3))]]
-    assert Bandwidth.of(batches, 100, [200, 800]) == Bandwidth(500, 8 * 100 / 2, 0.8, 800, 0.5)
-    assert Bandwidth.of(batches, 100, []).share is None
+    assert Bandwidth.of(batches, lambda _: 100, [200, 800]) == Bandwidth(500, 8 * 100 / 2, 0.8, 800, 0.5)
+    assert Bandwidth.of(batches, lambda _: 100, []).share is None
 
 
 def test_idle_is_the_wall_time_in_which_the_worker_ran_no_step():

@@ -1,5 +1,6 @@
 """A backend gets a model feature only where its own methods claim it."""
 
+import math
 from dataclasses import fields, replace
 
 import pytest
@@ -12,7 +13,8 @@ from hwspec.testing.checks import CHECKS
 from hwspec.workers import Capabilities, ModelSpec, ModelWorker, Ops
 from hwspec.workers.cpu import CPUWorker
 from tests import families, tiny
-from tests.models.logits import logits_of, transformers_logits
+from tests.models.formats.quantized import writers
+from tests.models.logits import logits_of, logits_on_ranks, transformers_logits
 from tests.released.guide_backends import ForeignWorker
 from tests.scripted import Spy
 
@@ -24,6 +26,18 @@ def gemma(tmp_path_factory):
     """(the config of a model that needs scale, gelu, softcap and output_norms; its logits)."""
     model = families.make_model("gemma2")
     return WorkerConfig(tiny.save(tmp_path_factory.mktemp("gemma"), model, None)), transformers_logits(model, TEXT)
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    return WorkerConfig(tiny.save(tmp_path_factory.mktemp("mixture"), families.make_model("granitemoe"), None))
+
+
+@pytest.fixture(scope="module")
+def gptq(tmp_path_factory):
+    """A checkpoint in four bits whose inputs are reordered."""
+    model = tiny.make_model(intermediate_size=128, num_hidden_layers=1)
+    return WorkerConfig(writers.write(tmp_path_factory.mktemp("gptq"), model, *writers.gptq(desc_act=True))[0])
 
 
 def on_ops(ops_class):
@@ -90,7 +104,7 @@ def test_a_default_op_works_beside_a_backends_helpers_and_dtypes(gemma, ops_clas
     torch.testing.assert_close(logits_of(on_ops(ops_class)(gemma[0]), TEXT), gemma[1], atol=2e-4, rtol=0)
 
 
-def test_a_norm_that_may_be_fused_into_linear_cannot_norm_an_output(gemma):
+def test_a_norm_that_may_be_fused_into_linear_can_feed_nothing_else(gemma, mixture):
     class Fused(Ops):
         def norm(self, x, norm):
             return x, norm
@@ -100,6 +114,18 @@ def test_a_norm_that_may_be_fused_into_linear_cannot_norm_an_output(gemma):
 
     with pytest.raises(InvalidInputError, match=r"the feature 'output_norms': .* its normed activations"):
         logits_of(on_ops(Fused)(gemma[0]), TEXT)
+    with pytest.raises(InvalidInputError, match=r"the feature 'experts': .* its normed activations"):
+        logits_of(on_ops(Fused)(mixture), TEXT)
+
+
+def test_the_default_op_for_experts_counts_as_reading_them_all_and_says_so(mixture, caplog):
+    chosen = CPUWorker(mixture)
+    logits_of(chosen, TEXT)
+    assert (chosen.describe().expert_share, caplog.messages) == (3 / 5, [])
+    logits_of(every := ModelWorker(mixture), TEXT)
+    info = every.describe()
+    assert info.pass_bytes(1) == info.pass_bytes(4) == info.streamed_bytes > info.expert_bytes
+    assert ["runs all 5 experts" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("how", ["replaced", "patched"])
@@ -149,6 +175,34 @@ def test_a_runtime_with_its_own_model_gets_the_families_that_it_lists(tmp_path):
     torch.testing.assert_close(logits, transformers_logits(model, TEXT), atol=2e-4, rtol=0)
     with pytest.raises(InvalidInputError, match="model_families do not list 'smollm3'"):
         Lists(WorkerConfig(tiny.save(tmp_path / "other", families.make_model("smollm3"), None))).init_device()
+
+
+class OpensWeights(CPUWorker):
+    model_families = ("*",)
+
+    def open_weights(self):
+        read = super().open_weights()
+        return lambda name: read(name)
+
+
+def test_a_claim_of_every_family_is_no_claim_of_a_format(gemma, gptq):
+    OpensWeights(gemma[0]).init_device()
+    with pytest.raises(InvalidInputError, match="model_families do not list the format 'gptq'"):
+        OpensWeights(gptq).init_device()
+
+
+def test_weights_that_a_backend_opens_itself_are_sized_as_expanded(gptq, caplog):
+    class Lists(OpensWeights):
+        model_families = ("gptq",)
+
+    logits_of(own := Lists(gptq), TEXT)
+    assert own.describe().weight_bytes >= 4 * sum(map(math.prod, own.spec.tensor_shapes().values()))
+    assert "7 of the 7 quantized matrices" in caplog.text
+
+
+def test_reordered_inputs_that_ranks_would_cut_are_counted_as_expanded(gptq, caplog):
+    logits_on_ranks(CPUWorker(gptq), TEXT, 2)
+    assert "2 of the 7 quantized matrices" in caplog.text
 
 
 def test_a_draft_is_held_to_its_backends_claims_too(make_llm, target, gemma):

@@ -44,7 +44,7 @@ class Costs:
         self._traits, self._topk = speculation.traits, speculation.topk
         # Guessing low for a wider pass than any timed gets it tried. A long catch-up cannot be tried cheaply, so the
         # guess for the draft is high.
-        self.target, self.draft = CostCurve(growth=0.5, model=target), CostCurve(growth=1, model=speculation.draft)
+        self.target, self.draft = CostCurve(growth=0.5, model=target), CostCurve(growth=1)
         self.overhead = 0.0  # of a step, outside the worker
         # One for each free source, then the main source's. Only those on the host are timed, so the others stay 0.
         self.asking = [AskingCost() for _ in range(self._traits.num_free_sources + 1)]

@@ -97,7 +97,7 @@ class CostCurve:
             self._price_extra_experts(self._model)
 
     def _price_extra_experts(self, model: WorkerInfo) -> None:
-        """Until the smallest pass is well timed, it costs only its share of the next, by the bytes that each reads.
+        """Until the smallest pass is well timed, cap its time at the next larger one's times the ratio of their bytes.
 
         Otherwise one slow plain step would make a short draft look free, although its tokens bring more experts to
         read. The policy would then always draft, and never time a plain step again.

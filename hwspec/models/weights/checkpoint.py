@@ -13,12 +13,13 @@ from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.files import WeightsFile, open_file
 from hwspec.models.weights.finding import find_weights
 from hwspec.models.weights.tensors import Entry, Tensors
-from hwspec.ops.packed import Weight, random_packed
+from hwspec.ops.packed import Packed, Packing, Weight
 from hwspec.source import Source, read_json
 
 # Backends get only float32 and the 16-bit types.
 _READ_AS = {torch.float64: torch.float32, torch.float8_e4m3fn: torch.bfloat16, torch.float8_e5m2: torch.bfloat16}
 _DUMMY_PERIOD = 1_000_003  # a prime, so that no two rows of a dummy matrix are equal
+_DUMMY_EXPERT_PERIOD = 32_771  # a smaller one, since a model can have tens of thousands of experts' matrices
 _DUMMY_ROWS = 1021  # after which a packed one repeats
 
 
@@ -64,8 +65,32 @@ class DummyCheckpoint:
             rows = random_packed(packing, min(outputs, _DUMMY_ROWS), inputs, generator)
             return rows[torch.arange(outputs) % _DUMMY_ROWS].part(*part)
         # Drawing billions of numbers would take minutes, so a large tensor repeats.
-        period = (torch.randn(min(count, _DUMMY_PERIOD), generator=generator) * shape[-1] ** -0.5).to(self._dtype)
+        length = min(count, _DUMMY_EXPERT_PERIOD if ".experts." in name else _DUMMY_PERIOD)
+        period = (torch.randn(length, generator=generator) * shape[-1] ** -0.5).to(self._dtype)
         return period.repeat(-(-count // len(period)))[:count].view(shape)[part].contiguous()
+
+
+def random_packed(packing: Packing, outputs: int, inputs: int, generator: torch.Generator) -> Packed:
+    """Random weights that keep activations near unit size."""
+    blocks, groups, levels = inputs // packing.block_size, inputs // packing.group_size, 2**packing.bits
+
+    def integers(low: int, high: int, width: int, dtype: torch.dtype) -> Tensor:
+        return torch.randint(low, high, (outputs, width), generator=generator, dtype=dtype)
+
+    has_multipliers = groups > blocks
+    size = 3 * inputs**-0.5 / levels / (48 if has_multipliers else 1)
+    scales = size * (0.5 + torch.rand(outputs, blocks, generator=generator))
+    multipliers = integers(32, 64, groups, torch.int8) if has_multipliers else None
+    return Packed(
+        packing,
+        integers(0, levels, inputs, torch.uint8),
+        scales.to(packing.scale_dtype),
+        zeros=integers(levels // 2 - 2, levels // 2 + 2, blocks, torch.uint8) if packing.zero is None else None,
+        scale_multipliers=multipliers,
+        offsets=(scales * (levels - 1) / 2).to(packing.scale_dtype) if packing.has_offsets else None,
+        offset_multipliers=integers(40, 56, groups, torch.int8) if packing.has_offsets else None,
+        order=torch.randperm(inputs, generator=generator, dtype=torch.int32) if packing.reordered else None,
+    )
 
 
 def _in_usual_dtype(tensor: Tensor) -> Tensor:

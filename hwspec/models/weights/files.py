@@ -54,7 +54,8 @@ class _Safetensors:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._reporting_damage(), safe_open(path, framework="pt"), path.open("rb") as file:  # It checks offsets.
+        # `safe_open` is called only to check the offsets.
+        with self._reporting_damage(), safe_open(path, framework="pt"), path.open("rb") as file:
             header_size = int.from_bytes(file.read(8), "little")
             self._listed = json.loads(file.read(header_size))
             self._data_start, self._size = 8 + header_size, path.stat().st_size
@@ -71,9 +72,9 @@ class _Safetensors:
         with self._reporting_damage():
             mapped = torch.UntypedStorage.from_file(str(self.path), shared=False, nbytes=self._size)
         own = mapped[self._data_start + start : self._data_start + stop]
-        if own.data_ptr() % dtype.itemsize:
-            own = own.clone()
-        return torch.empty(0, dtype=dtype, device="cpu").set_(own).view(shape)[part].contiguous()
+        # The part is cut out as bytes, since a header without padding leaves the numbers misaligned.
+        raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(own).view(*shape, dtype.itemsize)[part].contiguous()
+        return (raw.clone() if raw.data_ptr() % dtype.itemsize else raw).view(dtype).squeeze(-1)
 
     @contextmanager
     def _reporting_damage(self) -> Iterator[None]:
@@ -107,4 +108,6 @@ def _unreadable(path: Path, error: Exception, damage: str) -> InvalidInputError:
         return InvalidInputError(f"there is not enough memory to map the weights file {path}; raise ulimit -v and -d")
     if not os.access(path, os.R_OK):
         return InvalidInputError(f"there is no permission to read the weights file {path}")
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        return InvalidInputError(f"weights file {path} is only a Git LFS pointer; run `git lfs pull` in its folder")
     return InvalidInputError(f"weights file {path} {damage}")

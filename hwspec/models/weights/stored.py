@@ -111,8 +111,8 @@ class StoredWeights:
             weight = expanded(weight).T.contiguous()
 
         role, layer, _, _ = TensorName.parse(name)
-        if role in roles.NORMS and self._layout.norm_offset:
-            weight = expanded(weight).float() + self._layout.norm_offset
+        if role in roles.NORMS and self._spec.layout.norm_offset:
+            weight = expanded(weight).float() + self._spec.layout.norm_offset
         if role in _ROTATED and layer is not None:
             weight = self._in_rotary_order(weight, len(self._layers[layer].mixer.rope.frequencies))
         return weight
@@ -145,7 +145,7 @@ class StoredWeights:
         """
         head_dim = self._spec.head_dim
         rotating, still = range(2 * num_pairs), range(2 * num_pairs, head_dim)
-        if self._layout.interleaved_rope:
+        if self._spec.layout.interleaved_rope:
             firsts, seconds = rotating[::2], rotating[1::2]
         else:
             firsts, seconds = rotating[:num_pairs], rotating[num_pairs:]

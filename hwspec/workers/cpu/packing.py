@@ -26,7 +26,7 @@ _GGUF_FORMATS = {
     packed.Q5_K: "q5_k",
     packed.Q6_K: "q6_k",
 }
-_FOUR_BIT_BLOCKS = (128, 32)  # a larger block of a checkpoint becomes several of the first that divides it
+_FOUR_BIT_BLOCKS = (128, 32)  # A checkpoint's block is cut into blocks of 128, or else of 32.
 _ROW_FIELDS = ("integers", "scales", "zeros", "scale_multipliers", "offsets", "offset_multipliers")
 
 

@@ -15,7 +15,7 @@ from hwspec.ops.base import Ops
 from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.window import Window
 from hwspec.options import is_integer, refusal
-from hwspec.workers.claims import ANY, FALLBACK
+from hwspec.workers.claims import ANY, FALLBACK, FORMATS
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 from hwspec.workers.cpu.recording import RecordedForward
@@ -40,7 +40,7 @@ class CPUWorker(ModelWorker):
     """
 
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
-    model_families = (ANY, FALLBACK)
+    model_families = (ANY, FALLBACK, *FORMATS)
     device_option_names = ("num_threads", "instruction_set")
     quantizations = QUANTIZATIONS
     _recorded: Callable[[Window], Tensor] | None = None

@@ -51,7 +51,7 @@ class EmulatedRuntime(Runtime):
         return self.device
 
     def make_ops(self, dtype: torch.dtype) -> Ops:
-        return _EmulatedOps(self.device, dtype)
+        return EmulatedOps(self.device, dtype)
 
     def memory(self) -> tuple[int, int]:
         return max(self._total - sum(weight.nbytes for weight in list(_weights.values())), 0), self._total
@@ -130,7 +130,7 @@ class _Resident(Ops):
         return stacked
 
 
-class _EmulatedOps(_Resident):
+class EmulatedOps(_Resident):
     """Torch's ops with the kernels' rules: lengths come from tensors, and padding is neither cached nor attended."""
 
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)

@@ -44,6 +44,7 @@ class TritonOps(Ops):
         super().__init__(device, dtype)
         self._wanted_programs = PROGRAMS_PER_MULTIPROCESSOR * multiprocessors
         self._gpu = device.index if device.type == "cuda" else -1
+        self._has_experts = False
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         # Triton launches on the thread's current device, wherever the tensors are. An index of -1 changes nothing.
@@ -52,12 +53,13 @@ class TritonOps(Ops):
 
     def stack_experts(self, matrices: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         """[experts, outputs, inputs], and the biases [experts, outputs]."""
+        self._has_experts = True
         weights, biases = zip(*matrices, strict=True)
         return torch.stack(weights), None if biases[0] is None else torch.stack(biases)
 
     def embed(self, table: Any, window: Window) -> Tensor:
         x = super().embed(table, window)
-        if window.query_lens:
+        if window.query_lens or not self._has_experts:
             return x
         # Padding tokens are NaN from here on, so that they make the pass read no expert of their own.
         return x.masked_fill_(window.cache_rows[:, None] < 0, torch.nan)

@@ -16,9 +16,9 @@ from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
 from hwspec.options import refusal
-from hwspec.workers.claims import ANY, FALLBACK
+from hwspec.workers.claims import ANY, FALLBACK, FORMATS
 from hwspec.workers.cuda import swap
-from hwspec.workers.cuda.emulation import EmulatedRuntime, InterpreterRuntime
+from hwspec.workers.cuda.emulation import EmulatedOps, EmulatedRuntime, InterpreterRuntime
 from hwspec.workers.cuda.graphs import Bucket, GraphedForward, make_buckets
 from hwspec.workers.cuda.native import NativeRuntime
 from hwspec.workers.cuda.rehearsal import run_largest_step, warm_up
@@ -47,7 +47,7 @@ class CUDAWorker(ModelWorker):
 
     capabilities = Capabilities(prefix_sharing=True, swap=True, trees=True, hidden_states=True, prompt_embeds=True)
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
-    model_families = (ANY, FALLBACK)
+    model_families = (ANY, FALLBACK, *FORMATS)
     device_option_names = ("runtime", "memory")
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 128
@@ -91,8 +91,10 @@ class CUDAWorker(ModelWorker):
         return None if self._decoder is None else self.runtime.memory_pool
 
     def make_ops(self) -> Ops:
-        # The default ops let describe() answer where there is no GPU.
-        return self.runtime.make_ops(self.dtype) if self.runtime.is_open else super().make_ops()
+        if self.runtime.is_open:
+            return self.runtime.make_ops(self.dtype)
+        # These never run. They size weights as the kernels do, so describe() can answer where there is no GPU.
+        return EmulatedOps(self.device, self.dtype)
 
     # Memory
 

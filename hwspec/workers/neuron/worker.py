@@ -16,7 +16,7 @@ from hwspec.ops.base import Ops
 from hwspec.ops.features import DENSE_FEATURES, EXPERT_FEATURES
 from hwspec.ops.group import Group
 from hwspec.ops.window import Window
-from hwspec.workers.claims import ANY
+from hwspec.workers.claims import ANY, FORMATS
 from hwspec.workers.info import Capabilities, logit_rows
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.neuron.runtime import NativeRuntime, choose_runtime
@@ -49,7 +49,7 @@ class NeuronWorker(ModelWorker):
 
     capabilities = Capabilities(trees=True, hidden_states=True, prompt_embeds=True)
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES)
-    model_families = (ANY,)
+    model_families = (ANY, *FORMATS)
     device_option_names = ("runtime", *buckets.OPTIONS)
     ray_resource = NativeRuntime.ray_resource
     default_max_num_seqs = 8

@@ -74,7 +74,7 @@ def _run_chosen(x: Tensor, ranks: Tensor, weights: Tensor, experts: Experts) -> 
     """The experts' weighted sum without the biases of `down`, from each token's own copy of its matrices."""
     (tokens, hidden_size), per_token, gate_up, down = x.shape, experts.per_token, experts.gate_up, experts.down
     is_other = ranks[:, None, :] != _numbers(per_token, x)[:, None]  # [T, per_token, experts]
-    # With NaN logits several experts have one rank, so a sum in place of the maximum could leave the matrices.
+    # With NaN logits several experts have one rank, so a sum could give an index past the last expert.
     chosen = _numbers(experts.count, x).expand(is_other.shape).masked_fill(is_other, 0).amax(dim=2).int().flatten()
     own_weights = weights.view(tokens, 1, -1).expand(is_other.shape).masked_fill(is_other, 0).sum(dim=2)
 

@@ -5,10 +5,12 @@ from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import errors
 from safetensors.torch import save_file
 
 from hwspec import InvalidInputError, SamplingParams
+from hwspec.models.weights.files import open_file
 from tests import tiny
 from tests.scripted import greedy, tokens
 
@@ -36,6 +38,23 @@ def test_a_damaged_shard_is_named(make_llm, sharded, tmp_path, damage):
     damage(sharded[1])
     with pytest.raises(InvalidInputError, match=sharded[1].name):
         make_llm(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_named_as_one(make_llm, sharded, tmp_path):
+    sharded[1].write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 100\n")
+    with pytest.raises(InvalidInputError, match="git lfs pull"):
+        make_llm(tmp_path)
+
+
+def test_a_part_of_a_misaligned_tensor_is_copied_alone(tmp_path):
+    stack = torch.arange(60.0).view(5, 3, 4)
+    header = json.dumps({"stack": {"dtype": "F32", "shape": stack.shape, "data_offsets": [0, stack.nbytes]}}).encode()
+    header += b" " * ((1 - len(header)) % 4)
+    (path := tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + stack.numpy().data)
+    for part in (2,), (4, slice(None), slice(1, 3)), ():
+        found = open_file(path).read("stack", *part)
+        assert torch.equal(found, stack[part])
+        assert found.untyped_storage().nbytes() == found.nbytes
 
 
 def test_dummy_weights_need_only_a_config(make_llm, tmp_path):

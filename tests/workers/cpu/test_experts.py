@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from hwspec.models.weights.checkpoint import random_packed
 from hwspec.ops import packed
 from hwspec.ops.experts import Clamp, Experts
-from hwspec.ops.packed import random_packed
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps
 
@@ -85,6 +85,13 @@ def test_a_token_has_the_same_bits_in_any_batch_and_nan_stays_in_its_own(instruc
     sizes = list(range(1, 21))
     apart = [alone.experts(*part, experts) for part in zip(x.split(sizes), logits.split(sizes), strict=True)]
     torch.testing.assert_close(torch.cat(apart), together, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_one_nan_among_the_routers_logits_is_not_passed_over(renormalize):
+    x, logits = randn(COUNT, HIDDEN), randn(COUNT, COUNT).fill_diagonal_(torch.nan)
+    for ops in map(make_ops, kernels.instruction_sets()):
+        assert ops.experts(x, logits, make_experts(ops, renormalize)).isnan().all()
 
 
 def test_the_shared_expert_is_weighted_by_a_sigmoid():

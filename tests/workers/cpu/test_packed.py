@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from hwspec.models.weights.checkpoint import random_packed
 from hwspec.ops import packed
-from hwspec.ops.packed import Packing, expanded, random_packed
+from hwspec.ops.packed import Packing, expanded
 from hwspec.ops.window import Window
 from hwspec.workers.cpu import kernels
 from hwspec.workers.cpu.ops import KernelOps

@@ -63,7 +63,8 @@ HWSPEC_INLINE Ints sums_by_pair(Ints v) {
 }
 
 // A chunk is multiplied in one or two parts, each with its own integer sums and scale. A part's sums start from a value
-// that takes the part's centre off each integer. That applies `Zero`, and keeps short sums in range.
+// that takes a constant, the centre, off each integer. The centre is `Zero`, so this applies it. Q5_K has no zero, but
+// gets a centre of 16 to keep short sums in range, and its offset makes up for that.
 //
 // A token's chunk is its bytes, its scale, the start of each part's sums, and the sum of its inputs for the offsets.
 template <int Bits, int Zero, class Scales>

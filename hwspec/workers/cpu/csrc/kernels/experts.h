@@ -36,6 +36,8 @@ inline void route(const float* logits, const Experts& experts, Choice* choices) 
             all += exp_nonpositive(load_padded(logits + i, experts.count - i, -INFINITY) - most);
         total = lane_sum(all);
     }
+    // The comparisons above pass over a NaN. It must reach the logits, so that the request ends with an error.
+    if (std::any_of(logits, logits + experts.count, [](float logit) { return logit != logit; })) total = NAN;
     for (Index i = 0; i < count; ++i) choices[i].weight /= total;
 }
 
