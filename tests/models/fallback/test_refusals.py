@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, modeling_utils
 from transformers.models.gpt2 import modeling_gpt2
+from transformers.utils.logging import set_tqdm_hook
 
 from hwspec import InvalidInputError, WorkerConfig
 from hwspec.plan import make_plan
@@ -116,16 +117,32 @@ def test_longrope_gets_only_the_context_in_which_it_does_not_change(tmp_path, ca
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"transformer.h.1.ln_2.bias": None}, "has no tensor transformer.h.1.ln_2.bias"),
-        ({"transformer.h.2.ln_2.bias": torch.ones(64)}, "transformer.h.2.ln_2.bias, which .* would not use"),
-        ({"transformer.wpe.weight": torch.ones(8, 64)}, r"wpe.weight has shape \(8, 64\); .* implies \(256, 64\)"),
-        ({"transformer.wpe.weight": torch.ones(256, 64, dtype=torch.int8)}, "model.safetensors: .* is I8"),
+        ({"transformer.h.1.ln_2.bias": None}, "has no tensor 'transformer.h.1.ln_2.bias'"),
+        ({"transformer.h.2.ln_2.bias": torch.ones(64)}, "transformer.h.2.ln_2.bias', which .* would not use"),
+        ({"transformer.wpe.weight": torch.ones(8, 64)}, r"wpe.weight' has shape \(8, 64\); .* implies \(256, 64\)"),
+        ({"transformer.wpe.weight": torch.ones(256, 64, dtype=torch.int8)}, "model.safetensors: .*' is I8"),
         ({"transformer.ln_f.bias": torch.full((64,), torch.nan)}, "its own logits are not numbers"),
     ],
 )
 def test_a_wrong_tensor_is_named(gpt2, make_llm, change, message):
     with pytest.raises(InvalidInputError, match=message):
         make_llm(edit_tensors(gpt2, change))
+
+
+def test_loading_prints_no_bar_and_no_report(gpt2, capfd, monkeypatch):
+    records = []
+    monkeypatch.setattr(modeling_utils.logger, "callHandlers", records.append)
+    capfd.readouterr()
+    worker = CPUWorker(WorkerConfig(edit_tensors(gpt2, {"transformer.h.0.attn.masked_bias": torch.tensor(-1e4)})))
+    logits_of(worker, TEXT)
+    assert (records, "Loading weights" in capfd.readouterr().err) == ([], False)
+    assert (modeling_utils.logger.filters, set_tqdm_hook(None)) == ([], None)
+
+
+def test_experts_that_cannot_be_stacked_are_named(saved, tmp_path, make_llm):
+    folder = str(shutil.copytree(saved("deepseek_v3")[1], tmp_path / "copy"))
+    with pytest.raises(InvalidInputError, match=r"the parts of '.*experts.down_proj' are missing, or differ"):
+        make_llm(edit_tensors(folder, {"model.layers.1.mlp.experts.0.down_proj.weight": torch.ones(3, 3)}))
 
 
 def test_masks_that_old_checkpoints_saved_are_no_fault(gpt2, make_llm):
