@@ -13,6 +13,7 @@ from hwspec.errors import InvalidInputError
 from hwspec.executor.base import BaseExecutor
 from hwspec.executor.config import ExecutorConfig
 from hwspec.executor.local import LocalExecutor
+from hwspec.images.options import ImageConfig
 from hwspec.models.weights.shard import Shard
 from hwspec.options import refusal, refuse_unknown
 from hwspec.spec_decode.proposers.public import HostProposer
@@ -42,6 +43,7 @@ def assemble(model: str, options: Mapping[str, Any]) -> tuple[BaseExecutor, Engi
     """Check every option of `LLM`, and only then load anything."""
     options = vllm_options.without_no_ops(options, vllm_options.OF_LLM)
     known = [*WorkerConfig.names(), *EngineConfig.names(), *ExecutorConfig.names(), *_OWN_OPTIONS]
+    known += ImageConfig.names()  # The caller has taken these out. They are here so that a typo gets its suggestion.
     if misplaced := [name for name in options if name in SpeculationConfig.names()]:
         raise InvalidInputError(f"{misplaced[0]!r} is a key of speculative_config, not an option of LLM")
     refuse_unknown(options, known, "LLM")

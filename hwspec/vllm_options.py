@@ -23,11 +23,15 @@ OF_LLM: NoOps = {
     "disable_log_requests": _EITHER,
     "disable_log_stats": _EITHER,
     "disable_cascade_attn": _EITHER,
+    "disable_mm_preprocessor_cache": _EITHER,
     "enable_chunked_prefill": _EITHER,
+    "skip_mm_profiling": _EITHER,
     "use_tqdm_on_load": _EITHER,
     "use_v2_block_manager": _EITHER,
     "max_seq_len_to_capture": (int,),
     "max_logprobs": (int,),
+    "mm_encoder_tp_mode": ("weights", "data"),
+    "mm_processor_cache_gb": (int, float),
     # These are at vLLM's default, or say what hwspec does anyway.
     "additional_config": ({},),
     "allowed_local_media_path": ("",),
@@ -51,6 +55,7 @@ OF_LLM: NoOps = {
     "kv_cache_dtype": ("auto",),
     "kv_cache_memory_bytes": (),
     "kv_transfer_config": (),
+    "language_model_only": (False,),
     "logits_processors": ([],),
     "logprobs_mode": ("raw_logprobs",),
     "max_lora_rank": (16,),
@@ -135,10 +140,14 @@ def without_no_ops(given: Mapping[str, Any], no_ops: NoOps) -> dict[str, Any]:
     """`given` without the options that `no_ops` lists. Raises if one of those asks for something."""
     for name, value in given.items():
         if name in no_ops and not _asks_for_nothing(value, no_ops[name]):
-            taken = " or ".join("an integer" if each is int else repr(each) for each in no_ops[name] or (None,))
+            taken = " or ".join(map(_in_words, no_ops[name] or (None,)))
             # The value is not repeated, since it may be a secret.
             raise InvalidInputError(f"vLLM's option {name!r} is not supported by hwspec; remove it, or give {taken}")
     return {name: value for name, value in given.items() if name not in no_ops}
+
+
+def _in_words(no_op: object) -> str:
+    return "an integer" if no_op is int else "a float" if no_op is float else repr(no_op)
 
 
 def _asks_for_nothing(value: object, no_ops: tuple[object, ...]) -> bool:

@@ -350,7 +350,7 @@ def test_vllm_flags_that_ask_for_nothing_change_nothing(asked, config):
 def test_a_file_takes_each_value_that_python_takes(asked, config, choice):
     options = {name: (values or [None])[choice] for name, values in vllm_options.OF_LLM.items()}
     options = ImageConfig.split_off(options)[1]  # `generate` has flags of its own for these
-    text = json.dumps({name: 7 if value is int else value for name, value in options.items()})
+    text = json.dumps({name: 7 if value in (int, float) else value for name, value in options.items()})
     assert asked("generate", "m", "hi", *config(text)) == ("m", {})
 
 
