@@ -90,7 +90,7 @@ class Frontend:
             raise refusal("executor", "a BaseExecutor, such as LocalExecutor(worker)", executor)
         images, engine_options = ImageConfig.split_off(engine_options)
         engine_options = vllm_options.without_no_ops(engine_options, vllm_options.OF_LLM)
-        refuse_unknown(engine_options, EngineConfig.names(), f"{cls.__name__}.from_executor")
+        refuse_unknown(engine_options, [*EngineConfig.names(), *images.names()], f"{cls.__name__}.from_executor")
         if executor.has_owner:
             raise InvalidInputError("this executor already belongs to an LLM; make a new one")
         llm = cls.__new__(cls)
@@ -111,12 +111,16 @@ class Frontend:
 
     def _load(self, model: str, options: Mapping[str, Any]) -> None:
         images, options = ImageConfig.split_off(options)
-        self._start(*assemble(model, options), images)
+        self._start(*assemble(model, options), images, has_files=True)
 
-    def _start(self, executor: BaseExecutor, config: EngineConfig, images: ImageConfig) -> None:
+    def _start(
+        self, executor: BaseExecutor, config: EngineConfig, images: ImageConfig, has_files: bool = False
+    ) -> None:
         executor.has_owner = True
         try:
             engine = Engine(executor, config, find_tokenizer(executor.describe().config), images)
+            if has_files and (error := engine.reader.images.config_error):
+                raise error
         except BaseException:
             executor.shutdown()
             raise

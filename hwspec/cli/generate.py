@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import time
 from dataclasses import asdict
@@ -38,7 +39,7 @@ def generate(
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each prompt through the chat template.")] = False,
     images: Annotated[
-        list[Path] | None,
+        list[str] | None,  # A Path would take a slash out of a URL.
         typer.Option("--image", metavar="FILE", help="A picture for each prompt; implies --chat. Repeat for several."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
@@ -57,6 +58,8 @@ def generate(
         prompts = _with_images(prompts, images)
 
     with load(model, settings.llm_options) as llm:
+        if not (images or isinstance(prompts[0], str) or llm.get_tokenizer().chat_template):
+            raise InvalidInputError(f"{model!r} has no chat template; give plain text, without --chat")
         if len(prompts) == 1 and params.n == 1 and not as_json:
             answer = StreamedAnswer(llm, prompts[0], params)
             answer.show()
@@ -85,11 +88,13 @@ def _gather(texts: list[str], file: Path | None, chat: bool) -> list[Prompt]:
     return prompts
 
 
-def _with_images(conversations: list[Any], files: list[Path]) -> list[Any]:
+def _with_images(conversations: list[Any], files: list[str]) -> list[Any]:
     """Put the pictures before the text of each last message. A bad file shows here, before the model is loaded."""
     from hwspec.images.pictures import read_picture
 
-    pictures = [read_picture(file.expanduser(), index) for index, file in enumerate(files)]
+    if url := next((file for file in files if re.match(r"(?i)[a-z]+://|data:", file)), None):
+        raise InvalidInputError(f"--image takes a file, and no URL is fetched: {url[:80]!r}")
+    pictures = [read_picture(Path(file).expanduser(), index) for index, file in enumerate(files)]
     for picture in pictures:
         picture.decode()
     parts = [{"type": "image", "image": picture} for picture in pictures]

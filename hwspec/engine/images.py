@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,13 +21,23 @@ from hwspec.text.image_parts import PRIVATE_USE, ImagePart
 from hwspec.workers.info import WorkerInfo
 from hwspec.workers.messages import PromptEmbeds
 
+if TYPE_CHECKING:
+    from hwspec.images.pictures import Picture
+
 
 class ImageReader:
     """Checks a prompt's pictures against the model and the limits. It decodes no file."""
 
     def __init__(self, info: WorkerInfo, tokenizer: Any | None, config: ImageConfig) -> None:
         self._info, self._config, self._has_tokenizer = info, config, tokenizer is not None
-        self.model = None if tokenizer is None else ImageModel.find(info.config, info.hidden_size, info.dtype)
+        self._pictures: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()  # those in use, by their digests
+        self.model: ImageModel | None = None
+        self.config_error: InvalidInputError | None = None  # why it is not known whether the model takes images
+        try:
+            if tokenizer is not None:
+                self.model = ImageModel.find(info.config, info.hidden_size, info.dtype)
+        except InvalidInputError as error:  # An executor of the user's own may name a model that has no files.
+            self.config_error = error
         self.token: str | None = None  # stands for an image in a prompt's text, as "<image>" does
         if self.model and tokenizer is not None:
             if 0 <= self.model.token_id < info.vocab_size:
@@ -44,6 +56,11 @@ class ImageReader:
         if self.token is None:
             raise InvalidInputError(f"the model's image token, {model.token_id}, is not in its vocabulary")
         return self.token
+
+    def check_absent(self, token_ids: Sequence[int], text: str | None) -> None:
+        """Raise if a prompt without images has their token."""
+        if self.model and self.token and (self.model.token_id in token_ids or self.token in (text or "")):
+            raise InvalidInputError(f"the prompt has {self.token!r}, but no image in multi_modal_data")
 
     def check_chat(self, token_ids: Sequence[int], num_images: int) -> None:
         """Raise unless a rendered conversation has the image token once for each of its images."""
@@ -95,14 +112,20 @@ class ImageReader:
         from hwspec.images.pictures import read_picture
 
         model, picture = self._model("an image"), read_picture(part.source, index)
+        content = picture.digest()
+        if (first := self._pictures.setdefault(content, picture)) is not picture:
+            picture = replace(picture, data=first.data)  # A picture that is in many prompts is held once.
         options = {**options, **(model.family.low_detail if part.is_low_detail else {})}
         text = model.prompt_text(token, picture, options)
-        digest = hashlib.sha256(picture.digest() + repr(sorted(options.items())).encode()).digest()
-        return PromptImage(picture, options, text.count(token), digest), text
+        is_split = text != model.prompt_text(token, picture, {**options, **model.family.low_detail})
+        digest = hashlib.sha256(content + repr(sorted(options.items())).encode()).digest()
+        return PromptImage(picture, options, text.count(token), digest, is_split), text
 
     def _model(self, needed_for: str) -> ImageModel:
         if not self._has_tokenizer:
             raise InvalidInputError(f"{needed_for} needs the model's tokenizer, and none is loaded")
+        if self.config_error:
+            raise InvalidInputError(f"{needed_for} needs the model's config.json: {self.config_error}")
         if self.model is None:
             raise InvalidInputError(
                 f"{needed_for} is not supported by this model: hwspec runs no image encoder for it. "
@@ -111,10 +134,18 @@ class ImageReader:
         return self.model
 
 
+def shortening_advice(images: Sequence[PromptImage]) -> str:
+    """An ending for the message that a prompt with these images is too long."""
+    if not any(image.is_split for image in images):
+        return ""
+    return "; an image takes fewer tokens with do_image_splitting set to false in mm_processor_kwargs"
+
+
 def images_in(data: object) -> list[ImagePart]:
     """Those of a prompt's `multi_modal_data`."""
     if not isinstance(data, Mapping | None):
         raise refusal("multi_modal_data", "a dict such as {'image': picture}", data)
     refuse_unknown(data or (), ["image"], "multi_modal_data")
-    given = (data or {}).get("image")
-    return [ImagePart(each) for each in (given if isinstance(given, list | tuple) else [given]) if each is not None]
+    if (given := (data or {}).get("image")) is None:
+        return []
+    return [ImagePart(each) for each in (given if isinstance(given, list | tuple) else [given])]

@@ -10,7 +10,7 @@ from typing import Any, NotRequired, TypedDict
 from hwspec import vllm_options
 from hwspec.config import EngineConfig
 from hwspec.engine.embeds import read_embeds
-from hwspec.engine.images import ImageReader, images_in
+from hwspec.engine.images import ImageReader, images_in, shortening_advice
 from hwspec.errors import InvalidInputError, PromptTooLongError
 from hwspec.images.encoder import PromptImage
 from hwspec.images.options import ImageConfig
@@ -82,6 +82,8 @@ class Room:
 class PromptReader:
     """Checks and tokenizes prompts and conversations. Nothing that passes here can fail in the engine."""
 
+    template_advice = "pass one, or use generate"  # what the caller can do if the model has no chat template
+
     def __init__(
         self,
         info: WorkerInfo,
@@ -134,8 +136,8 @@ class PromptReader:
         checked = self._read_fields(fields, _uncut(room) if parts else room, add_special_tokens)
         if parts:
             checked = self._with_images(checked, parts, options, room)
-        elif checked.text and self.images.token and self.images.token in checked.text:
-            raise InvalidInputError(f"the prompt has {self.images.token!r}, but no image in multi_modal_data")
+        elif "prompt_embeds" not in fields:  # whose rows may be an image's
+            self.images.check_absent(checked.token_ids, checked.text)
         return replace(checked, cache_salt=salt)
 
     def _read_fields(self, fields: Mapping[str, Any], room: Room, add_special_tokens: bool) -> Prompt:
@@ -167,11 +169,11 @@ class PromptReader:
         tokenizer, room = self.tokenizer("chat"), room or self.room()
         if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
             raise refusal("a conversation", "a non-empty list of {'role': ..., 'content': ...}", messages)
-        if not (template_options.get("chat_template") or tokenizer.chat_template):
-            raise InvalidInputError(f"{self._info.config.model!r} has no chat template; pass one, or use generate")
-        check_size = partial(self._check_size, room=room, noun="the conversation")
         options, num_images = self.images.options(mm_processor_kwargs), count_images(messages)
         images = ImagePlaceholders(self.images.check_count(num_images)) if num_images else None
+        if not (template_options.get("chat_template") or tokenizer.chat_template):
+            raise InvalidInputError(f"{self._info.config.model!r} has no chat template; {self.template_advice}")
+        check_size = partial(self._check_size, room=room, noun="the conversation")
         chat, form = self._renderer.render(messages, toolset, template_options, check_size, images)
         if self.images.model:  # A processor's template may leave BOS to the tokenizer, as transformers then adds it.
             add_special_tokens |= not chat.text.startswith(tokenizer.bos_token or "")
@@ -217,6 +219,7 @@ class PromptReader:
             of_images = sum(image.num_rows for image in images)
             raise PromptTooLongError(
                 f"the prompt is too long: its {len(token_ids)} tokens, {of_images} of them for images, {room.reason}"
+                + shortening_advice(images)
             )
         return replace(prompt, token_ids=self.check_ids("the prompt", token_ids), images=images)
 

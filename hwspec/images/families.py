@@ -8,6 +8,7 @@ from math import ceil
 from typing import Any, ClassVar
 
 from hwspec.errors import InvalidInputError
+from hwspec.images.options import MAX_EDGE
 
 MAX_PADDED_EDGE = 2**13  # of a picture that the processor pads to a square before it scales it down
 
@@ -41,7 +42,6 @@ class Idefics3(ImageFamily):
     fixed_options: ClassVar[Settings] = {"do_pad": False}  # One picture's tiles all have the same size.
 
     _BORDER = "<fake_token_around_image>"
-    _MAX_EDGE = 4096
 
     def prompt_text(self, token: str, size: tuple[int, int], settings: Settings) -> str:
         edge = settings["max_image_size"]["longest_edge"]
@@ -50,7 +50,7 @@ class Idefics3(ImageFamily):
         columns, rows = self._grid(self._resized(size, settings), edge)
         if not settings["do_image_splitting"] or columns * rows == 1:
             return whole
-        if columns * rows > (self._MAX_EDGE // 64) ** 2:  # Only a processor that does not resize comes to this.
+        if columns * rows > (MAX_EDGE // 64) ** 2:  # Only a processor that does not resize comes to this.
             raise InvalidInputError(f"it would be cut into {columns * rows:,} tiles; make it smaller")
         lines = [
             "".join(f"{self._BORDER}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1))
@@ -64,8 +64,8 @@ class Idefics3(ImageFamily):
             return size
         if not (edge := settings["size"].get("longest_edge")):
             return settings["size"]["width"], settings["size"]["height"]
-        if edge > self._MAX_EDGE:
-            raise InvalidInputError(f"the image processor's longest_edge is {edge}, and may be {self._MAX_EDGE}")
+        if edge > MAX_EDGE:
+            raise InvalidInputError(f"the image processor's longest_edge is {edge}, and may be {MAX_EDGE}")
         is_wide, short = size[0] >= size[1], _short_side(size, edge)
         short = max(short + short % 2, 1)
         return (edge, short) if is_wide else (short, edge)

@@ -21,7 +21,8 @@ from hwspec.models.families.fields import checked_fields
 from hwspec.models.opening import open_checkpoint, read_config
 from hwspec.source import Source, read_json
 from hwspec.source.adapter import source_with
-from hwspec.source.gguf.naming import is_gguf
+from hwspec.source.gguf.finding import holds_gguf
+from hwspec.text.adapter_template import template_in
 
 if TYPE_CHECKING:
     from hwspec.images.pictures import Picture
@@ -48,13 +49,10 @@ class ImageModel:
     @staticmethod
     def find(config: WorkerConfig, hidden_size: int, dtype: str) -> ImageModel | None:
         """None for a model that takes no images."""
-        if is_gguf(config.model):
-            return None
         source = Source(config.model, config.revision, config.download_dir)
-        try:
-            fields = read_config(source)
-        except InvalidInputError:  # An executor of the user's own may name a model that has no files.
+        if holds_gguf(source):
             return None
+        fields = read_config(source)
         takes_images = str(fields.get("model_type")) in FAMILIES
         return ImageModel(config, source, fields, hidden_size, dtype) if takes_images else None
 
@@ -64,7 +62,10 @@ class ImageModel:
 
     def chat_template(self) -> str | None:
         """The processor's template, if it is in the older file that tokenizers do not read."""
-        folder = source_with(self._source, *_TEMPLATE_FILES).fetch(*_TEMPLATE_FILES)
+        source = source_with(self._source, *_TEMPLATE_FILES)
+        if source is not self._source and template_in(self._source):  # An adapter's own comes before its base's.
+            return None
+        folder = source.fetch(*_TEMPLATE_FILES)
         newer, older = (folder / name for name in _TEMPLATE_FILES)
         return read_json(older).get("chat_template") if older.exists() and not newer.exists() else None
 

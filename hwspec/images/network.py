@@ -62,14 +62,14 @@ def _stored_names(
     names = {}
     for name, shape in shapes.items():
         if (stored := found.pop(_usual(name), None)) is None:
-            raise InvalidInputError(f"the checkpoint has no tensor {name}")
+            raise InvalidInputError(f"the checkpoint has no tensor {name!r}")
         entry, names[name] = checkpoint.entries[stored], stored
         if entry.dtype not in FLOATS:
-            raise InvalidInputError(f"{stored} in {entry.file} is {entry.dtype}; only {', '.join(FLOATS)} load")
+            raise InvalidInputError(f"{stored!r} in {entry.file} is {entry.dtype}; only {', '.join(FLOATS)} load")
         if entry.shape != shape:
-            raise InvalidInputError(f"{stored} in {entry.file} has shape {entry.shape}; config.json implies {shape}")
+            raise InvalidInputError(f"{stored!r} in {entry.file} has shape {entry.shape}; config.json implies {shape}")
     if unused := [stored for name, stored in found.items() if not _HARMLESS.fullmatch(name)]:
-        raise InvalidInputError(f"the checkpoint has the tensor {unused[0]}, which its config.json would leave out")
+        raise InvalidInputError(f"the checkpoint has the tensor {unused[0]!r}, which its config.json would leave out")
     return names
 
 

@@ -16,6 +16,7 @@ import torch
 from PIL import ExifTags, Image
 
 from hwspec.errors import InvalidInputError
+from hwspec.images.slow_files import HeaderReader, refuse_slow
 from hwspec.images.sources import file_bytes
 
 MAX_PIXELS = 2**26  # 67 megapixels
@@ -60,11 +61,11 @@ class Picture:
         if self.orientation is None:
             return Image.frombytes("RGB", self.size, self.data)
         with _naming(self.name):
-            return _as_shown(_open(self.data), self.orientation)
+            return _as_shown(_open(io.BytesIO(self.data)), self.orientation)
 
 
 def read_picture(source: object, index: int) -> Picture:
-    """Check a PIL image, an array, a file's bytes, a `data:` URL or a `Path`. Of a file, only the header is read."""
+    """Check a PIL image, an array, a file's bytes, a `data:` URL or a `Path`. A file is not decoded."""
     if isinstance(source, Picture):
         return source
     name = f"the image {os.fspath(source)!r}" if isinstance(source, os.PathLike) else f"image {index}"
@@ -78,7 +79,7 @@ def read_picture(source: object, index: int) -> Picture:
                 f"it must be a PIL image, an array, a file's bytes, a data: URL or a Path, not {type(source).__name__}"
             )
         _check_size(*source.size)
-        source.load()
+        _load(source)
         shown = _as_shown(source, _orientation(source))
         return Picture(name, shown.size, shown.tobytes(), orientation=None)  # a copy, which its owner cannot change
 
@@ -92,12 +93,24 @@ def _naming(name: str) -> Iterator[None]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InvalidInputError(f"{name}: it has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # Pillow reports a damaged file with exceptions of many kinds
-        raise InvalidInputError(f"{name}: it is damaged or cut short: {error}") from None
+        raise InvalidInputError(f"{name}: it is damaged or cut short: {str(error) or type(error).__name__}") from None
+
+
+def _load(image: Image.Image) -> None:
+    file = getattr(image, "fp", None)
+    is_closed = file is None or getattr(file, "closed", False)  # That does no harm once the pixels have been read.
+    try:
+        image.load()
+    except Exception:
+        if is_closed:
+            raise InvalidInputError("its file was closed before its pixels were read; call load() first") from None
+        raise
 
 
 def _of_file(name: str, data: bytes) -> Picture:
-    image = _open(data)
+    image = _open(HeaderReader(data))
     _check_size(*image.size)
+    refuse_slow(image, data)
     if image.format == "PNG" and (exif := _png_exif(data)):
         image.info["exif"] = exif
     orientation = _orientation(image)
@@ -105,10 +118,11 @@ def _of_file(name: str, data: bytes) -> Picture:
     return Picture(name, (height, width) if orientation >= 5 else (width, height), data, orientation)
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(file: io.BytesIO) -> Image.Image:
     try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        return Image.open(file, formats=FORMATS)
     except Image.UnidentifiedImageError:
+        data = file.getvalue()
         other = next((name for name, start in _OTHER_FORMATS.items() if re.match(start, data[:64], re.DOTALL)), None)
         what = "empty" if not data else f"a file in {other}" if other else "damaged, or in an unknown format"
         raise InvalidInputError(f"it is {what}; the formats are {', '.join(FORMATS)}") from None

@@ -33,11 +33,14 @@ def _read_data_url(url: str) -> bytes:
     if url[:5].lower() != "data:":
         raise InvalidInputError(
             f"{reprlib.repr(url)} is not a data: URL. hwspec fetches no URL and takes no string for a path, so send "
-            "the picture itself, as in 'data:image/png;base64,...'"
+            "the picture itself, as in 'data:image/png;base64,...'. In Python, give a file as a pathlib.Path"
         )
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise InvalidInputError("its data: URL must be in base64, as in 'data:image/png;base64,...'")
+    for character in "+/= \t\r\n":  # those that get percent-encoded; `unquote` would take seconds for a large file
+        escape = f"%{ord(character):02x}"
+        payload = payload.replace(escape, character).replace(escape.upper(), character)
     _check_size(len(payload) * 3 // 4)
     try:
         digits = payload.encode("ascii").translate(None, b" \t\r\n")  # The base64 tool breaks lines.

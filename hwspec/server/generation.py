@@ -11,6 +11,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+from hwspec.engine.images import shortening_advice
 from hwspec.engine.outputs import NOT_NUMBERS, Delta, RequestOutput
 from hwspec.engine.prompts import Prompt
 from hwspec.errors import InvalidInputError
@@ -76,7 +77,7 @@ def read_job(given: GenerationBody, model: str, llm: ServedLLM, chat_template: s
     with _naming_schema(field):
         checked = llm.read(body, chat_template)
     lengths = [len(prompt.token_ids) for prompt, _ in checked]
-    _check_context(max(lengths), body.token_limit or 0, llm.describe().max_model_len)
+    _check_context(checked[lengths.index(max(lengths))][0], body.token_limit or 0, llm.describe().max_model_len)
     _check_prompt_logprobs(body, sum(lengths))
     answer = _answer_to(given, model, speller)
     num_echo_bytes = answer.add_prompts([prompt for prompt, _ in checked])
@@ -207,12 +208,12 @@ class Run:
         return ApiError(500, NOT_NUMBERS, code="invalid_logits")
 
 
-def _check_context(longest: int, max_tokens: int, limit: int) -> None:
-    if longest + max_tokens > limit:
+def _check_context(prompt: Prompt, max_tokens: int, limit: int) -> None:
+    if (length := len(prompt.token_ids)) + max_tokens > limit:
         raise ApiError(
             400,
-            f"this model's maximum context length is {limit} tokens, but the prompt has {longest} and max_tokens "
-            f"asks for {reprlib.repr(max_tokens)} more",
+            f"this model's maximum context length is {limit} tokens, but the prompt has {length} and max_tokens "
+            f"asks for {reprlib.repr(max_tokens)} more{shortening_advice(prompt.images)}",
             "max_tokens",
             "context_length_exceeded",
         )

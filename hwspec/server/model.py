@@ -94,6 +94,7 @@ class ServedLLM(AsyncLLM):
     def _reader_of(self, body: CompletionRequest | ChatRequest | TokenizeRequest, chat_template: str | None) -> Read:
         if isinstance(body, CompletionRequest) or not body.messages:
             return partial(self._reader.read, add_special_tokens=body.adds_special_tokens)
+        self._reader.template_advice = "use /v1/completions, or start the server with --chat-template"
         return self._chat_reader(body.chat_options(chat_template))
 
     @cached_property

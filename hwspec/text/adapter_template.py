@@ -13,10 +13,11 @@ Template = str | dict[str, str]  # Some models have several, by name.
 def adapter_template(adapter: Source) -> Template | None:
     """The adapter's own, or else its base model's."""
     base = adapter_base(adapter)
-    return _template_in(adapter) or (_template_in(base) if base else None)
+    return template_in(adapter) or (template_in(base) if base else None)
 
 
-def _template_in(source: Source) -> Template | None:
+def template_in(source: Source) -> Template | None:
+    """The template in the files of this source's tokenizer."""
     folder = source.fetch("chat_template.jinja", "tokenizer_config.json")
     if (file := folder / "chat_template.jinja").exists():
         try:

@@ -199,10 +199,12 @@ def test_a_large_batch_runs_in_waves_and_a_damaged_file_stops_it_before_it_start
     ("prompt", "message"),
     [
         ("a <image>", "has '<image>', but no image"),
+        ([5, tiny.IMAGE_TOKEN_ID], "has '<image>', but no image"),
+        (prompt_with(WIDE) | {"multi_modal_data": {"image": [None, WIDE]}}, "image 0: .* not NoneType"),
         (prompt_with(WIDE, text="<image>"), "once for each of its 1 images, and has it 2 times"),
         (prompt_with(WIDE) | {"prompt": "a"}, "has it 0 times"),
         (prompt_with(*[b""] * 65), "limit_mm_per_prompt allows 64 images, and the prompt has 65"),
-        (prompt_with(*[WIDE] * 20), "too long: .* 240 of them for images"),
+        (prompt_with(*[WIDE] * 20), "too long: .* 240 of them for images.*do_image_splitting"),
         (prompt_with(WIDE, 1, text=""), "image 1: it must be a PIL image"),
         ({"prompt": "a", "multi_modal_data": {"video": WIDE}}, "multi_modal_data has no option 'video'"),
         ({"prompt": "a", "multi_modal_data": WIDE}, "multi_modal_data must be a dict"),
@@ -255,7 +257,7 @@ def test_older_names_of_the_tensors_load_too(make_llm, llava, tmp_path):
 @pytest.mark.parametrize(
     ("vision", "message"),
     [
-        ({"num_hidden_layers": 3}, "has no tensor vision_tower.*layers.2"),
+        ({"num_hidden_layers": 3}, "has no tensor 'vision_tower.*layers.2"),
         ({"num_hidden_layers": 1}, "layers.1.*would leave out"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
         ({"intermediate_size": 2**20}, "has shape .* config.json implies"),

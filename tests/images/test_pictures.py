@@ -6,6 +6,7 @@ import struct
 import zlib
 from contextlib import suppress
 from random import Random
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -47,6 +48,7 @@ def test_each_kind_of_source_gives_the_same_pixels(tmp_path):
     data = file_of(IMAGE)
     urls = [url_of(data), "DATA:image/jpeg;base64," + base64.encodebytes(data).decode()]
     urls.append("data:;base64," + base64.urlsafe_b64encode(data).decode().rstrip("="))
+    urls.append("data:;base64," + quote(base64.encodebytes(data), safe=""))
     arrays = [RGB, torch.tensor(RGB).permute(2, 0, 1)]
     for source in IMAGE, path, data, file_of(IMAGE, "WEBP", lossless=True), *urls, *arrays:
         assert np.array_equal(shown(source), RGB)
@@ -91,6 +93,37 @@ def test_every_mode_gives_its_colours_on_white():
     assert np.abs(shown(cyan) - np.array([0, 255, 255])).max() <= 2
 
 
+def test_a_file_that_would_take_minutes_is_refused():
+    jpeg, bmp, gif = file_of(IMAGE, "JPEG", progressive=True), file_of(IMAGE.convert("P"), "BMP"), file_of(IMAGE, "GIF")
+    scans, frame = jpeg[jpeg.rindex(b"\xff\xda") : -2] * 60, gif.index(b",\0\0\0\0")
+    for data, message in [
+        (jpeg[:-2] + scans + jpeg[-2:], "limit of 64 scans"),
+        (jpeg[:2] + b"\xff\xd9" + jpeg[:-2] + scans, "limit of 64 scans"),
+        (jpeg[:-2] + b"\xff\xfe\0\2" * 20000, "16,384 pieces"),
+        (gif[:frame] + b"!\xfe" + b"\1a" * 20000 + b"\0" + gif[frame:], "16,384 pieces"),
+        (bmp[:30] + b"\1" + bmp[31:], "compressed BMP"),
+    ]:
+        with pytest.raises(InvalidInputError, match=message):
+            read_picture(data, 0)
+
+
+def test_only_the_scans_of_the_picture_itself_count():
+    jpeg, markers = file_of(IMAGE, "JPEG", progressive=True), b"\xff\xda\0\2" * 100
+    with_thumbnail = jpeg[:2] + b"\xff\xe5" + struct.pack(">H", len(markers) + 2) + markers + jpeg[2:]
+    mpo = file_of(IMAGE, "MPO", progressive=True, save_all=True, append_images=[IMAGE] * 70)
+    for data in with_thumbnail, jpeg + markers, mpo:
+        assert np.array_equal(shown(data), shown(jpeg))
+
+
+def test_a_closed_image_is_refused_unless_it_was_loaded(tmp_path):
+    IMAGE.save(path := tmp_path / "a.png")
+    with Image.open(path) as unread, Image.open(path) as loaded:
+        loaded.load()
+    assert np.array_equal(shown(loaded), RGB)
+    with pytest.raises(InvalidInputError, match="its file was closed"):
+        shown(unread)
+
+
 def test_a_picture_that_changes_later_is_not_changed_in_the_prompt():
     image = IMAGE.copy()
     checked = read_picture(image, 0)
@@ -114,7 +147,7 @@ def test_a_picture_that_changes_later_is_not_changed_in_the_prompt():
         (b"", "empty"),
         (bytes(1001), "larger than the limit"),
         (url_of(bytes(1100)), "larger than the limit"),
-        ("cat.png", "not a data: URL"),
+        ("cat.png", "not a data: URL.*pathlib.Path"),
         ("file:cat.png", "not a data: URL"),
         ("data:image/png,abc", "must be in base64"),
         ("data:image/png;base64,a*é", "valid base64"),

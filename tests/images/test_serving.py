@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from types import SimpleNamespace
 
@@ -94,11 +95,17 @@ def test_a_bad_image_gets_a_400_before_any_stream_starts(server):
     for path, body, cause in [
         (CHAT, body_for(CHAT, url_of(file_of(IMAGE)[:-99]), stream=True), "image 0: it is damaged or cut short"),
         (CHAT, body_for(CHAT, URL, messages=[message] * 3), "limit_mm_per_prompt allows 2 images"),
-        (CHAT, body_for(CHAT, URL, max_tokens=500), "maximum context length"),
+        (CHAT, body_for(CHAT, URL, max_tokens=500), "maximum context length.*do_image_splitting"),
         (RESPONSES, {"input": stored}, "file_id' is not supported"),
     ]:
         answer = server.ask(path, body)
-        assert (answer.status, cause in answer.error["message"]) == (400, True), answer.text
+        assert (answer.status, bool(re.search(cause, answer.error["message"]))) == (400, True), answer.text
+
+
+def test_a_client_is_told_what_it_can_do_without_a_chat_template(server, monkeypatch):
+    monkeypatch.setattr(server.service.llm.get_tokenizer(), "chat_template", None)
+    message = server.ask(CHAT, {"messages": HI}).error["message"]
+    assert message.endswith("no chat template; use /v1/completions, or start the server with --chat-template")
 
 
 def test_a_slow_picture_stalls_no_other_request_and_counts_against_the_queue(server, held, monkeypatch):
@@ -143,7 +150,7 @@ def test_encoding_stops_at_the_next_tile(idefics3, held, ending):
             held.release.set()
             with pytest.raises(asyncio.CancelledError if ending == "cancel" else EngineDeadError):
                 await task
-            llm._image_encoder._threads.shutdown()
+            await asyncio.to_thread(until, lambda: not llm._image_encoder._jobs)
 
     asyncio.run(run())
     assert len(held.threads) == 1
@@ -159,3 +166,5 @@ def test_the_command_line_takes_image_files(llm, idefics3, tmp_path, capfd):
     assert json.loads(capfd.readouterr().out)["outputs"][0]["token_ids"] == expected.outputs[0].token_ids
     assert main(["generate", str(tmp_path), "What?", "--image", str(tmp_path / "b.png")]) != 0
     assert "b.png': it cannot be read" in capfd.readouterr().err
+    assert main(["generate", str(tmp_path), "What?", "--image", "http://127.0.0.1/a.png"]) != 0
+    assert "no URL is fetched: 'http://127.0.0.1/a.png'" in capfd.readouterr().err
