@@ -33,8 +33,14 @@ def build_tokenizer(metadata: Metadata) -> Any | None:
     is_phi3 = kind == "llama" and metadata.text("general.architecture", "") == "phi3"
     _add_tokens(backend, tokens, strips_after=is_phi3)
     backend.post_processor = _post_processor(keys, tokens, adds_bos)
-    names = {name: tokens.texts[tokens.named[key]] for key, name in _TRANSFORMERS_NAMES.items() if key in tokens.named}
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_chat_template(metadata), **names)
+    named = {name: tokens.named[key] for key, name in _TRANSFORMERS_NAMES.items() if key in tokens.named}
+    special = {name: tokens.texts[index] for name, index in named.items() if tokens.added.get(index)}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_chat_template(metadata), **special)
+    # The constructor makes the tokens that it gets special, so an ordinary one like "!" would vanish from answers.
+    for name in ("bos_token", "eos_token"):
+        if name in named and name not in special:
+            setattr(tokenizer, name, tokens.texts[named[name]])
+    return tokenizer
 
 
 def _byte_level(keys: Metadata, tokens: Tokens) -> tuple[Tokenizer, bool]:

@@ -31,6 +31,7 @@ _TURN_ENDS = frozenset(
         "<|observation|>",
     }
 )
+_MARKER = re.compile(r"<.+>|\[.+\]")  # such as </s>
 _PADDING = re.compile(r"\[PAD\d+\]")  # what converters put in the rows that the tokenizer has no token for
 
 
@@ -65,6 +66,9 @@ def read_tokens(metadata: Metadata) -> Tokens | None:
     for index in stops:  # Older files give some of them as user-defined, and a user could then type one.
         if types[index] == USER_DEFINED:
             types[index] = CONTROL
+    for name in ("bos", "eos"):  # A chat template writes these as text, which gives one token only if that is special.
+        if name in named and _MARKER.fullmatch(texts[named[name]]):
+            types[named[name]] = CONTROL
     _mark_padding(texts, types, last_named=max(named.values(), default=0))
     tokens = Tokens(texts, types, named, stops)
     _check_texts(keys, tokens)
