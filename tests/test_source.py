@@ -13,9 +13,11 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hwspec import InvalidInputError
+from hwspec import InvalidInputError, WorkerConfig
+from hwspec.models.opening import read_model
 from hwspec.source import base as source
 from hwspec.source.gguf.finding import find_parts, holds_gguf
+from hwspec.text.tokenizer import find_tokenizer
 from tests import tiny
 from tests.gguf_files import convert
 from tests.hub import COMMIT, EVERY_FILE, Hub
@@ -185,6 +187,9 @@ def test_a_whole_file_on_the_hub_loads_beside_an_index_whose_shards_are_gone(hub
 GGUF_FILES = [
     "m-BF16.gguf",
     "m-F16.gguf",
+    "._m-F16.gguf",
+    "m-F16.imatrix.gguf",
+    "m-IQ4_XS-imatrix.gguf",
     "mmproj-F16.gguf",
     "m.q4_k_m.gguf",
     "m-Q4_K_M-00001-of-00002.gguf.txt",
@@ -210,6 +215,7 @@ def gguf_folder(tmp_path):
     [
         ("", ["m.q4_k_m.gguf"]),
         (":F16", ["m-F16.gguf"]),
+        (":IQ4_XS", ["m-IQ4_XS-imatrix.gguf"]),
         (":q5_0", ["m-Q5_0.gguf"]),
         (":other-Q8_0", ["other-Q8_0.gguf"]),
         (":mmproj-F16.gguf", ["mmproj-F16.gguf"]),
@@ -227,6 +233,8 @@ def test_a_tag_picks_one_gguf_model(gguf_folder, ending, files):
         (":Q8_0", "fits several files.*'m-Q8_0.gguf', 'other-Q8_0.gguf'"),
         (":Q4_K", "fits no GGUF file; there are 'Q6_K/m-00001-of-00002.gguf', 'm-BF16.gguf'"),
         (":Q6_K/../m-F16.gguf", "is not inside"),
+        (":mmproj", "taken for no model.*'mmproj-F16.gguf'"),
+        ("/typo:Q4_K_M", "there is no folder '/.*/typo'"),
         ("/typo.gguf", "missing GGUF file /.*/typo.gguf"),
         ("/typo/m.gguf", "missing GGUF file /.*/typo/m.gguf"),
     ],
@@ -241,6 +249,57 @@ def test_safetensors_come_before_gguf_files_and_a_gguf_file_needs_no_ending(gguf
     (gguf_folder / "blob").write_bytes(b"GGUF")
     endings = ["", "/model.safetensors", ":F16", "/blob"]
     assert [holds_gguf(source.Source(f"{gguf_folder}{ending}")) for ending in endings] == [False, False, True, True]
+
+
+def test_gguf_files_may_lie_in_a_subfolder_or_behind_a_link(gguf_folder):
+    parts = sorted((gguf_folder / "Q6_K").iterdir())
+    (gguf_folder / "link.gguf").symlink_to("Q6_K/m-00001-of-00002.gguf")
+    assert find_parts(source.Source(str(gguf_folder / "link.gguf"))) == parts
+    for file in gguf_folder.glob("*.gguf"):
+        file.unlink()
+    assert holds_gguf(source.Source(str(gguf_folder)))
+    assert find_parts(source.Source(str(gguf_folder))) == parts
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "cause"),
+    [
+        ("notes.txt", "", "has no config.json, adapter_config.json or GGUF file$"),
+        ("checkpoint-500/adapter_config.json", "", "give a folder inside it, such as 'checkpoint-500'"),
+        ("adapter_model.safetensors", "", "an adapter's weights, but no adapter_config.json"),
+        ("m.gguf", "m.gguf", "is a web page"),
+    ],
+)
+def test_what_is_no_model_is_refused_with_what_it_is(tmp_path, file, name, cause):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("\n<!DOCTYPE html><html></html>")
+    with pytest.raises(InvalidInputError, match=cause):
+        read_model(source.Source(str(tmp_path / name)))
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/resolve/main/m.gguf", "write 'owner/repo/m.gguf'$"),
+        ("/blob/v1/a/m.gguf?download=true", "write 'owner/repo/a/m.gguf', with revision 'v1'$"),
+        ("/tree/main", "write 'owner/repo'$"),
+    ],
+)
+def test_a_web_address_is_answered_with_the_name_to_write(hub, path, advice):
+    with pytest.raises(InvalidInputError, match=advice):
+        read_model(source.Source(f"https://huggingface.co/owner/repo{path}"))
+    assert not hub.requests
+
+
+def test_a_gguf_file_that_a_repository_lacks_is_named_with_the_repository(hub):
+    with pytest.raises(InvalidInputError, match=rf"'{NAME}' has no m\.gguf"):
+        find_parts(source.Source(f"{NAME}/m.gguf"))
+
+
+def test_a_repository_named_as_the_tokenizer_downloads_no_model(gguf_hub, target):
+    tiny.make_tokenizer().save_pretrained(gguf_hub.folder)
+    assert find_tokenizer(WorkerConfig(target, tokenizer=f"{NAME}-GGUF"))
+    assert not [file for file in gguf_hub.requests if file.endswith(".gguf")]
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from hwspec.options import refusal
 from hwspec.source.base import Source, read_json
 from hwspec.source.gguf.finding import holds_gguf
 from hwspec.source.gguf.naming import is_gguf, parse_name
+from hwspec.source.weights import has_full_model
 
 ADAPTER_CONFIG = "adapter_config.json"
 _BASE_FIELD = "base_model_name_or_path"
-_FULL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MAX_NAME = 4096
 
 
@@ -48,14 +48,9 @@ def needs_hub(name: str) -> bool:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return True
-    if not (folder / ADAPTER_CONFIG).exists() or has_full_weights(folder):
+    if not (folder / ADAPTER_CONFIG).exists() or has_full_model(folder):
         return False
     return not _is_folder(str(read_json(folder / ADAPTER_CONFIG).get(_BASE_FIELD)))
-
-
-def has_full_weights(folder: Path) -> bool:
-    """Some trainers save a config.json beside an adapter, so that file alone does not make a whole model."""
-    return (folder / "config.json").exists() and any(any(folder.glob(pattern)) for pattern in _FULL_WEIGHTS)
 
 
 def _is_adapter(source: Source) -> bool:
@@ -67,7 +62,10 @@ def _find_base(adapter: Source) -> Source:
     config = read_json(path)
     name, revision = config.get(_BASE_FIELD), config.get("revision")
     # As in transformers, full weights in the adapter's folder are its base. On the Hub they are only if it names them.
-    if name == adapter.name if adapter.commit else has_full_weights(path.parent):
+    is_on_hub = adapter.commit is not None
+    is_own_base_on_hub = is_on_hub and name == adapter.name
+    is_own_base_in_folder = not is_on_hub and has_full_model(path.parent)
+    if is_own_base_on_hub or is_own_base_in_folder:
         return copy.deepcopy(adapter)
     if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()):
         raise refusal(f"{path}: {_BASE_FIELD}", "the base model's folder, or its name on the Hub", name)

@@ -12,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from hwspec.errors import InvalidInputError
+from hwspec.source.hints import instead_of_address, is_web_address, why_no_config
 
 # Output changes without any of these. Other files have stand-ins, so other tools may rightly leave them undownloaded.
 _DECISIVE = (
@@ -83,7 +84,7 @@ class Source:
         """All files, by their paths inside. While the Hub gives no list, those in the cache stand in for it."""
         folder = Path(self.name).expanduser()
         if folder.is_dir():
-            return _files_in(folder)
+            return files_in(folder)
         try:  # `list_repo_files` would retry for some 20 seconds while the Hub is out of reach.
             timeout = huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
             info = huggingface_hub.model_info(self.name, revision=self.commit or self._revision, timeout=timeout)
@@ -102,7 +103,7 @@ class Source:
                 local_files_only=True,
                 ignore_patterns="*",  # so that it does not ask for a whole snapshot
             )
-            return _files_in(Path(str(snapshot)))
+            return files_in(Path(str(snapshot)))
         return []
 
     def _pin(self, files: tuple[str, ...]) -> Path:
@@ -176,6 +177,8 @@ class Source:
         return self._hub_is_down
 
     def _cause(self, file: str, error: Exception) -> str:
+        if is_web_address(self.name):
+            return f"is a web address; {instead_of_address(self.name)}"
         if isinstance(error, hub_errors.GatedRepoError):
             return f"is gated: accept its licence at https://huggingface.co/{self.name}, then run `hf auth login`"
         if isinstance(error, hub_errors.RevisionNotFoundError):
@@ -192,7 +195,7 @@ class Source:
         )
 
 
-def _files_in(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
     """Those in the folder and one level below, which is as deep as repositories keep their weights."""
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
@@ -241,7 +244,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise InvalidInputError(f"cannot read {path}: {error}") from None
+        lacks_config = isinstance(error, FileNotFoundError) and path.name == "config.json"
+        cause = why_no_config(path.parent) if lacks_config else error
+        raise InvalidInputError(f"cannot read {path}: {cause}") from None
     if not isinstance(content, dict):
         raise InvalidInputError(f"{path} does not hold a JSON object")
     return content

@@ -40,7 +40,7 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
     if config.skip_tokenizer_init:
         return None
     name, source = config.tokenizer or config.model, _source(config)
-    if holds_gguf(source):
+    if _is_in_gguf(config, source):
         tokenizer = build_tokenizer(GgufModel.open(source).metadata)
         if tokenizer is None and config.tokenizer:
             raise InvalidInputError(f"tokenizer={name!r} is a GGUF file without a tokenizer")
@@ -69,7 +69,7 @@ def find_tokenizer(config: WorkerConfig) -> Any | None:
 
 def list_tokens(config: WorkerConfig) -> TokenList | None:
     """The tokens of `find_tokenizer`. Those of a GGUF file can be listed even if its way to split text is unknown."""
-    if holds_gguf(source := _source(config)):
+    if _is_in_gguf(config, source := _source(config)):
         tokens = read_tokens(GgufModel.open(source).metadata)
         return None if tokens is None else TokenList(dict(enumerate(tokens.texts)), set(tokens.added))
     if (tokenizer := find_tokenizer(config)) is None:
@@ -82,7 +82,7 @@ def share_tokenizer_file(one: WorkerConfig, other: WorkerConfig) -> bool:
     """Whether both have the same tokenizer.json, which is far quicker than loading and comparing their vocabularies."""
     try:
         sources = [_source(config) for config in (one, other)]
-        if any(map(holds_gguf, sources)):
+        if any(map(_is_in_gguf, (one, other), sources)):
             return False
         files = [source.fetch("tokenizer.json") / "tokenizer.json" for source in sources]
     except InvalidInputError:  # a tokenizer can do without this file, and loading it will report any other cause
@@ -132,4 +132,9 @@ def _named_source(config: WorkerConfig) -> Source:
 
 def _source(config: WorkerConfig) -> Source:
     source = _named_source(config)
-    return source if holds_gguf(source) else source_with(source, *_VOCABULARIES)
+    return source if _is_in_gguf(config, source) else source_with(source, *_VOCABULARIES)
+
+
+def _is_in_gguf(config: WorkerConfig, source: Source) -> bool:
+    """A folder or repository that is named as `tokenizer` gives its tokenizer files, if it has any."""
+    return holds_gguf(source, unless_beside=_VOCABULARIES if config.tokenizer else ())

@@ -153,3 +153,29 @@ def test_a_file_may_have_no_tokenizer_or_serve_as_one(write, target):
         find_tokenizer(WorkerConfig(target, tokenizer=write({})))
     file = write(BYTES | {"tokenizer.chat_template": "own"})
     assert find_tokenizer(WorkerConfig(target, tokenizer=file)).chat_template == "own"
+
+
+@pytest.mark.parametrize("name", ["padding", "unknown", "bos", "eos"])
+def test_an_ordinary_token_stays_text_although_the_file_names_it(load, name):
+    index = BYTES["tokenizer.ggml.tokens"].index("!")
+    tokenizer = load(BYTES | {f"tokenizer.ggml.{name}_token_id": index})
+    assert tokenizer.decode(tokenizer.encode("Hi!", add_special_tokens=False), skip_special_tokens=True) == "Hi!"
+    assert index not in tokenizer.added_tokens_decoder
+    assert name not in ("bos", "eos") or getattr(tokenizer, f"{name}_token_id") == index
+
+
+def test_markers_of_bos_and_eos_are_special_in_a_file_without_token_types(load):
+    tokenizer = load(BYTES | {"tokenizer.ggml.token_type": None})
+    assert tokenizer.encode("<s></s>", add_special_tokens=False) == [tiny.BOS, tiny.EOS]
+    assert tokenizer.decode([tiny.BOS, tiny.EOS], skip_special_tokens=True) == ""
+
+
+def test_a_folder_named_as_the_tokenizer_gives_its_own_files_before_a_gguf_files(write, tmp_path):
+    def first_token(model, tokenizer=None):
+        return find_tokenizer(WorkerConfig(model, tokenizer=tokenizer)).convert_ids_to_tokens(0)
+
+    file, folder = write(BYTES), str(tmp_path)
+    assert first_token(file, folder) == "<pad>"
+    tiny.make_tokenizer(["<own>", "<s>", "</s>"]).save_pretrained(folder)
+    assert first_token(file, folder) == "<own>"
+    assert first_token(file, file) == first_token(file, f"{folder}:a") == first_token(folder) == "<pad>"

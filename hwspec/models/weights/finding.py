@@ -8,9 +8,7 @@ from typing import NamedTuple
 from hwspec.errors import InvalidInputError
 from hwspec.options import refusal
 from hwspec.source import Source, read_json
-
-_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in the order that they are preferred
-_INDEX_ENDING = ".index.json"
+from hwspec.source.weights import INDEX_ENDING, WEIGHTS_OR_INDEXES, WHOLE_FILES
 
 
 class Found(NamedTuple):
@@ -22,21 +20,21 @@ def find_weights(source: Source, named: object = None) -> Found:
     """Download the files with the weights. `named` is the config's `transformers_weights`, which names one."""
     if named is not None:
         return _named_weights(source, named)
-    for whole in _WHOLE_FILES:
-        if index := _fetch(source, whole + _INDEX_ENDING):
+    for whole in WHOLE_FILES:
+        if index := _fetch(source, whole + INDEX_ENDING):
             return _sharded_weights(source, index, whole)
         if path := _fetch(source, whole):
             return Found([path])
     # The cache may be all that is in reach. If so, this raises and says why.
-    folder = source.fetch(_WHOLE_FILES[0], optional=False)
+    folder = source.fetch(WHOLE_FILES[0], optional=False)
     raise InvalidInputError(
-        f"missing weights file {folder / _WHOLE_FILES[0]}; weights load from it or from {_WHOLE_FILES[1]}, whole or "
+        f"missing weights file {folder / WHOLE_FILES[0]}; weights load from it or from {WHOLE_FILES[1]}, whole or "
         "in shards with an index"
     )
 
 
 def has_weights(source: Source) -> bool:
-    return any(_fetch(source, whole + ending) for whole in _WHOLE_FILES for ending in (_INDEX_ENDING, ""))
+    return any(_fetch(source, file) for file in WEIGHTS_OR_INDEXES)
 
 
 def _sharded_weights(source: Source, index: Path, whole: str) -> Found:
@@ -57,11 +55,11 @@ def _sharded_weights(source: Source, index: Path, whole: str) -> Found:
 
 
 def _named_weights(source: Source, named: object) -> Found:
-    endings = (".safetensors", ".safetensors" + _INDEX_ENDING)
+    endings = (".safetensors", ".safetensors" + INDEX_ENDING)
     if not (isinstance(named, str) and named.endswith(endings) and _is_inside(named)):
         raise refusal("transformers_weights", "a safetensors file or index in the model's folder", named)
     (path,) = _fetch_all(source, [named], "transformers_weights in config.json")
-    return Found(_fetch_all(source, _listed_shards(path), named) if named.endswith(_INDEX_ENDING) else [path])
+    return Found(_fetch_all(source, _listed_shards(path), named) if named.endswith(INDEX_ENDING) else [path])
 
 
 def _listed_shards(index: Path) -> list[str]:

@@ -8,6 +8,7 @@ padding, then the data
 
 from __future__ import annotations
 
+import codecs
 import math
 import os
 import reprlib
@@ -145,6 +146,8 @@ def _parse(reader: _Reader) -> Header:
 
 def _check_beginning(reader: _Reader) -> None:
     if (magic := reader.take(len(MAGIC))) != MAGIC:
+        if magic.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
+            raise InvalidInputError(f"{reader.path} is a web page, not a GGUF file; download the file itself")
         hint = "; it may be a Git LFS pointer, which `git lfs pull` replaces" if magic == b"vers" else ""
         raise InvalidInputError(f"{reader.path} is not a GGUF file: it begins with {magic!r}{hint}")
     version = reader.take(4)

@@ -7,8 +7,12 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from hwspec.source.base import files_in
+from hwspec.source.hints import is_web_address
+
 MAGIC = b"GGUF"
 _TAGGED = re.compile(r"(.+):(\w[\w./+-]*)")
+_OTHER_WEIGHTS = re.compile(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin")
 _FILE_ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)")
 
 
@@ -26,9 +30,11 @@ def is_gguf(name: str) -> bool:
 
 def parse_name(name: str) -> GgufName | None:
     """None unless the name means GGUF files. This does not ask the Hub, and what exists on disk comes first."""
+    if is_web_address(name):
+        return None
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
-        return GgufName(name) if _has_only_gguf(path) else None
+        return GgufName(name) if _is_gguf_folder(path) else None
     if os.path.isfile(path):
         return GgufName(str(path.parent), path.name) if has_ending(name) or _has_magic(path) else None
     if tagged := _TAGGED.fullmatch(name):
@@ -45,17 +51,23 @@ def has_ending(file: str) -> bool:
     return file.lower().endswith(".gguf")
 
 
-def has_other_weights(files: list[str]) -> bool:
-    """Whether a folder or repository with these files has a model or an adapter for transformers."""
-    return any(re.fullmatch(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin", file) for file in files)
+def gguf_files(files: list[str]) -> list[str]:
+    """Without the "._" files in which macOS keeps the attributes of others."""
+    return [file for file in files if has_ending(file) and not os.path.basename(file).startswith("._")]
 
 
-def _has_only_gguf(folder: Path) -> bool:
+def has_only_gguf(files: list[str]) -> bool:
+    """Whether a folder or repository has GGUF files, and no model or adapter for transformers."""
+    return bool(gguf_files(files)) and not any(map(_OTHER_WEIGHTS.fullmatch, files))
+
+
+def _is_gguf_folder(folder: Path) -> bool:
+    """Subfolders count together, so that a folder of several models is not taken for the one that is in GGUF."""
     try:
-        files = os.listdir(folder)
+        names = os.listdir(folder)
+        return has_only_gguf(names) or has_only_gguf(names + [os.path.basename(file) for file in files_in(folder)])
     except OSError:
         return False
-    return any(map(has_ending, files)) and not has_other_weights(files)
 
 
 def _has_magic(path: Path) -> bool:

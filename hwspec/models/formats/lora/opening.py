@@ -13,12 +13,13 @@ from hwspec.models.families.fields import eos_token_ids
 from hwspec.models.formats.lora.adapter import WEIGHTS_FILES, Adapter, find_weights, read_options
 from hwspec.models.formats.lora.merged import Merged, adapted_config
 from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, common_name
+from hwspec.models.formats.lora.own_config import unused_config_notice
 from hwspec.models.spec import ModelSpec
 from hwspec.models.weights.places import find_place
 from hwspec.models.weights.tensors import Tensors
 from hwspec.ops.packed import Packing
 from hwspec.source import Source, read_json
-from hwspec.source.adapter import adapter_base, has_full_weights, source_with
+from hwspec.source.adapter import adapter_base, source_with
 
 _GENERATION = "generation_config.json"
 
@@ -44,12 +45,13 @@ def merged(base: Tensors, source: Source) -> Tensors:
         folder = source.fetch(WEIGHTS_FILES[0], optional=False)  # If only the cache is in reach, this says so.
         raise InvalidInputError(f"missing weights file {folder / WEIGHTS_FILES[0]}, which the adapter needs")
     tensors = Merged(base, adapter, source.name)
-    if base.name == source.name and has_full_weights(adapter.path.parent):
+    notice = unused_config_notice(adapter.path.parent, base.config)
+    if base.name == source.name:
         notice = (
             f"The adapter in {source.name!r} is merged into the full weights beside it. If they hold it already, "
             f"delete {adapter.options.path.name}."
         )
-        tensors.notice = f"{tensors.notice or ''} {notice}".strip()
+    tensors.notice = " ".join(filter(None, (tensors.notice, notice))) or None
     return tensors
 
 

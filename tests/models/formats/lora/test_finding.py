@@ -108,6 +108,24 @@ def test_a_config_without_weights_beside_an_adapter_is_not_its_base(folder, adap
     assert_merged(folder, adapted)
 
 
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters"),
+        ({"max_position_embeddings": 99}, "max_position_embeddings"),
+        ({"sliding_window": 4}, "sliding_window"),
+        ({"model_type": "unheard-of"}, "could not be compared"),
+        ({"dtype": "float16", "use_cache": False, "vocab_size": 999, "pad_token_id": 5}, None),
+    ],
+)
+def test_such_a_config_gets_a_notice_if_it_treats_positions_otherwise(folder, changes, named):
+    config = tiny.make_model().config.to_dict()
+    theta = config.pop("rope_parameters")["rope_theta"]  # which is how transformers 4 spelt the same RoPE
+    (folder / "config.json").write_text(json.dumps(config | {"rope_theta": theta} | changes))
+    notice = open_checkpoint(Source(str(folder))).notice
+    assert named in notice if named else notice is None
+
+
 def test_a_relative_base_is_found_from_the_working_directory_once(folder, adapted, target, tmp_path, monkeypatch):
     shutil.copytree(target, tmp_path / "base")
     monkeypatch.chdir(tmp_path)
