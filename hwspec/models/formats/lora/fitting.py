@@ -7,14 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from hwspec.models.families.registry import all_families
+from hwspec.models.formats.conv1d import CONV1D_MODELS
 from hwspec.models.formats.lora.adapter import ADDED_BIAS, MAGNITUDE, TOKENS, A, Adapter, B, Change
 from hwspec.models.formats.lora.edits import Edit, LowRank, Tokens
 from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, Parameter
 
 _BY_TOKEN = (EMBEDDING, LM_HEAD, "lm_head.bias")
-# Their layers are transformers' Conv1D, which stores [inputs, outputs]. The saved `fan_in_fan_out` does not tell,
-# since PEFT overwrites it with the kind of the last layer that it wrapped.
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt")
 
 
 class Fitter:
@@ -96,11 +94,13 @@ class Fitter:
         if len(shape) == 3:
             transposed = self._stacks_are_transposed
         else:
-            transposed = name == EMBEDDING or (self._model_type in _CONV1D_MODELS and name != LM_HEAD)
+            # `fan_in_fan_out` does not tell, since PEFT overwrites it with the kind of the last layer that it wrapped.
+            transposed = name == EMBEDDING or (self._model_type in CONV1D_MODELS and name != LM_HEAD)
             transposed &= not is_parameter
         matched = change.name if is_parameter else change.module
         num_experts = shape[0] if len(shape) == 3 else 1
-        outputs, inputs = shape[:-3:-1] if transposed else shape[-2:]
+        rows, columns = shape[-2:]
+        outputs, inputs = (columns, rows) if transposed else (rows, columns)
         width = options.rank(matched) * num_experts
         self._expect(tensors[A], (width, inputs), "r, rank_pattern")
         self._expect(tensors[B], (outputs, width), "r, rank_pattern")

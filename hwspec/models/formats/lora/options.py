@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import regex  # type: ignore[import-untyped]
-
 from hwspec.errors import InvalidInputError
+from hwspec.models.formats.patterns import Patterns
 from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
 MAX_RANK = 2**16
-_MATCH_SECONDS = 2  # A pattern that backtracks could otherwise take years over one name.
+_PLAIN_NAME = re.compile(r"[\w.]+")
 # Every other way to start training takes a part out of the base's weights, or rounds them.
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
@@ -100,7 +100,7 @@ class LoraOptions:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._fields = {name: value for name, value in read_json(path).items() if value is not None}
-        self._patterns: dict[str, Any] = {}
+        self._patterns = {field: Patterns(f"{path}: {field}") for field in HONOURED}
         self._check_field("peft_type", self._fields.get("peft_type"))  # Another kind has other fields.
         for name, value in self._fields.items():
             self._check_field(name, value)
@@ -116,7 +116,7 @@ class LoraOptions:
     @property
     def peft_version(self) -> tuple[int, ...]:
         """Empty if the file does not say."""
-        return tuple(map(int, regex.findall(r"\d{1,9}", self._fields.get("peft_version", ""))[:3]))
+        return tuple(map(int, re.findall(r"\d{1,9}", self._fields.get("peft_version", ""))[:3]))
 
     def rank(self, name: str) -> int:
         return int(self._by_pattern("rank_pattern", name, self._fields.get("r", 8)))
@@ -150,7 +150,7 @@ class LoraOptions:
     def _lists(self, field: str, name: str) -> bool:
         listed = self._fields.get(field, [])
         if isinstance(listed, str):
-            return bool(self._match(field, listed, name))
+            return bool(self._patterns[field].fullmatch(listed, name))
         return any(_ends_with(name, ending) for ending in listed)
 
     def _is_in_chosen_layer(self, module: str) -> bool:
@@ -158,23 +158,18 @@ class LoraOptions:
         if chosen == []:
             return True
         for name in [lists] if isinstance(lists, str) else lists:
-            if match := self._match("layers_pattern", rf"(?:.*?\.)??(?:{name})\.(?P<layer>\d{{1,9}})\..*", module):
+            pattern = rf"(?:.*?\.)??(?:{name})\.(?P<layer>\d{{1,9}})\..*"
+            if match := self._patterns["layers_pattern"].fullmatch(pattern, module):
                 return int(match["layer"]) in (chosen if isinstance(chosen, list) else [chosen])
         return False
 
     def _by_pattern(self, field: str, name: str, default: float) -> float:
         """The value of the first pattern that matches the end of `name`."""
-        table = self._fields.get(field, {})
-        matches = (value for pattern, value in table.items() if self._match(field, rf"(.*\.)?({pattern})", name))
-        return next(matches, table.get(name, default))
-
-    def _match(self, field: str, pattern: str, name: str) -> Any:
-        try:
-            if pattern not in self._patterns:
-                self._patterns[pattern] = regex.compile(pattern)
-            return self._patterns[pattern].fullmatch(name, timeout=_MATCH_SECONDS)
-        except (regex.error, TimeoutError, RecursionError, OverflowError, MemoryError) as error:
-            raise InvalidInputError(f"{self.path}: a pattern in {field} is invalid or too slow: {error}") from None
+        table: dict[str, float] = self._fields.get(field, {})
+        for pattern, value in table.items():
+            if _may_match(pattern, name) and self._patterns[field].fullmatch(rf"(.*\.)?({pattern})", name):
+                return value
+        return table.get(name, default)
 
     def _check_field(self, name: str, value: Any) -> None:
         if name in HONOURED:
@@ -198,6 +193,11 @@ class LoraOptions:
                 "weights. Convert it to a plain LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)"
                 ", or, if base_model_name_or_path names the changed weights, set init_lora_weights to true"
             )
+
+
+def _may_match(pattern: str, name: str) -> bool:
+    """A table may name each of a thousand modules. Matching every pair of them would use up the time limit."""
+    return not _PLAIN_NAME.fullmatch(pattern) or all(part in name for part in pattern.split("."))
 
 
 def _ends_with(name: str, ending: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from hwspec.errors import InvalidInputError
+from hwspec.models.formats.conv1d import CONV1D_MODELS
 from hwspec.models.formats.quantized.bits import covering, unpack, word_count
 from hwspec.models.formats.quantized.fields import MAX_NAMES, Fields
 from hwspec.models.formats.quantized.matrix import Found, Grid, Matrix, Shape, Stack
@@ -25,7 +26,6 @@ RECORDED_FIELDS = (
     *("low_gpu_mem_usage", "to_quant_block_names"),
 )
 
-_WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt")  # transformers keeps their layers' matrices as [inputs, outputs]
 _BITS = (2, 3, 4, 8)
 _ONES = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # a word with a 1 in each place
 
@@ -118,7 +118,7 @@ class QweightMatrix(Matrix):
 
     @property
     def _is_transposed(self) -> bool:
-        return self._checkpoint.config.get("model_type") in _WITH_CONV1D and not self.name.endswith("lm_head.weight")
+        return self._checkpoint.config.get("model_type") in CONV1D_MODELS and not self.name.endswith("lm_head.weight")
 
 
 class _GptqMatrix(QweightMatrix):

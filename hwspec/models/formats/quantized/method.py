@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+from hwspec.models.formats.patterns import Patterns
 from hwspec.models.formats.quantized.fields import Fields
 from hwspec.models.formats.quantized.matrix import Found, Matrix
-from hwspec.models.formats.quantized.patterns import ModuleList, Patterns
+from hwspec.models.formats.quantized.module_list import ModuleList
 from hwspec.models.formats.quantized.scheme import Scheme
 from hwspec.models.weights.tensors import Entry
 

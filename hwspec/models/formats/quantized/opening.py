@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hwspec.models.formats.quantized.scheme import Scheme
 from hwspec.models.formats.quantized.tensors import QuantizedTensors
 from hwspec.models.roles import TensorName
 from hwspec.models.spec import ModelSpec, Shapes
+from hwspec.models.weights.checkpoint import Checkpoint
 from hwspec.models.weights.places import find_place
 from hwspec.models.weights.tensors import Tensors
 from hwspec.ops.packed import Packing
@@ -23,9 +25,9 @@ _QUANTIZED_ENDINGS = (".qweight", ".weight_packed", "_proj_blocks")
 
 
 def with_quantization(spec: ModelSpec, source: Source) -> ModelSpec:
-    """The spec with its `formats` and `quantized`, from the config alone."""
+    """The spec with its `formats` and `quantized`. It downloads no weights."""
     path = source.fetch("config.json") / "config.json"
-    method = method_in_config(read_json(path), path) or method_in_old_file(path.parent)
+    method = method_in_config(read_json(path), path) or _method_of_old_checkpoint(path.parent)
     if method is None:
         return spec
     quantized = {} if isinstance(spec, FallbackSpec) else _quantized(spec, method)  # transformers' code gets floats
@@ -37,8 +39,7 @@ def unquantized(checkpoint: Tensors) -> Tensors:
     folder = next((entry.file.parent for entry in checkpoint.entries.values()), Path(checkpoint.name))
     if method := method_in_config(checkpoint.config, folder / "config.json"):
         return QuantizedTensors(checkpoint, method)
-    example = next((name for name in checkpoint.entries if name.endswith(_QUANTIZED_ENDINGS)), None)
-    if example is None:
+    if (example := _quantized_tensor(checkpoint)) is None:
         return checkpoint
     if method := method_in_old_file(folder):
         return QuantizedTensors(checkpoint, method)
@@ -48,8 +49,22 @@ def unquantized(checkpoint: Tensors) -> Tensors:
     )
 
 
+def _method_of_old_checkpoint(folder: Path) -> Method | None:
+    """A file such as quant_config.json may be left over beside plain weights. If the weights are here, they decide."""
+    if not any((folder / file).is_file() for file in OLD_FILES):
+        return None
+    with suppress(InvalidInputError):  # Dummy weights need none, and loading reports any that are missing or damaged.
+        if _quantized_tensor(Checkpoint(Source(str(folder)))) is None:
+            return None
+    return method_in_old_file(folder)
+
+
+def _quantized_tensor(checkpoint: Tensors) -> str | None:
+    return next((name for name in checkpoint.entries if name.endswith(_QUANTIZED_ENDINGS)), None)
+
+
 def _quantized(spec: ModelSpec, method: Method) -> dict[str, Packing | None]:
-    """Routers are taken to be unquantized, and each of a layer's experts to be like its first."""
+    """This assumes that routers are not quantized, and that all experts of a layer are quantized alike."""
     shapes = spec.tensor_shapes()
     schemes: dict[TensorName, Scheme | None] = {}
     quantized: dict[str, Packing | None] = {}

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig
 
 from hwspec import InvalidInputError
+from hwspec.models.formats import patterns
 from hwspec.models.formats.lora import options
 from hwspec.models.opening import open_checkpoint, read_model
 from hwspec.source import Source
@@ -72,7 +73,8 @@ def test_an_option_of_the_wrong_type_is_refused(folder, name):
         ({"r": 0}, "r must be"),
         ({"lora_alpha": float("nan")}, "lora_alpha must be"),
         ({"r": 4}, r"lora_A\.weight' in shape \(3, \d+\); r, rank_pattern"),
-        ({"rank_pattern": {"(": 3}}, "a pattern in rank_pattern is invalid"),
+        ({"rank_pattern": {"(": 3}}, "rank_pattern has the pattern .* not a regular expression"),
+        ({"target_modules": "(?:(?:ab|c){100}){100}"}, "target_modules has the pattern .* repeats more than"),
         ({"target_modules": ["q_proj"]}, r"down_proj\.lora_A\.weight', which target_modules"),
         ({"layers_to_transform": 0}, r"layers\.1\..*layers_to_transform leave out"),
         ({"target_modules": r".*(q|v|down)_proj"}, r"nothing for 'model\.layers\.0\.self_attn\.v_proj\.weight'"),
@@ -91,8 +93,8 @@ def test_options_that_are_wrong_or_disagree_with_the_tensors_are_refused(folder,
 
 
 def test_a_pattern_that_backtracks_is_refused(folder, monkeypatch):
-    monkeypatch.setattr(options, "_MATCH_SECONDS", 0.01)
-    assert_refused(edit_options(folder, alpha_pattern={r"((.|.|..)*)*\2\1\d\d": 1}), "alpha_pattern .* too slow")
+    monkeypatch.setattr(patterns, "MAX_MATCHING_SECONDS", 0.01)
+    assert_refused(edit_options(folder, alpha_pattern={r"((.|.|..)*)*\4\3\d\d": 1}), "alpha_pattern .* seconds")
 
 
 @pytest.mark.parametrize(

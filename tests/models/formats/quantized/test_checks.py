@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from hwspec import LLM, InvalidInputError, WorkerConfig
-from hwspec.models.formats.quantized import patterns
+from hwspec.models.formats import patterns
 from hwspec.models.opening import open_checkpoint, read_model
 from hwspec.models.weights.stored import StoredWeights
 from hwspec.ops.packed import Packing, expanded
@@ -264,6 +264,14 @@ def test_an_old_checkpoint_has_its_settings_in_a_file_of_their_own(changed, writ
         (folder / file).write_text(json.dumps(fields))
         assert read_model(Source(str(folder))).formats == (kind,)
         assert_same_weights(folder, written(kind)[1])
+
+
+@pytest.mark.parametrize("file", ["quantize_config.json", "quant_config.json"])
+@pytest.mark.parametrize("content", ['{"bits": 4, "group_size": 32}', '{"quant_method": "hqq"}'])
+def test_such_a_file_means_nothing_beside_plain_weights(target, tmp_path, file, content):
+    (shutil.copytree(target, tmp_path / "plain") / file).write_text(content)
+    spec = read_model(Source(str(tmp_path / "plain")))
+    assert (spec.formats, spec.quantized) == ((), {})
 
 
 def test_the_settings_may_be_those_of_the_text_config(tmp_path):

@@ -1,4 +1,4 @@
-"""Matching the names of modules against the names and regular expressions in a `quantization_config`."""
+"""Matching the names of modules against the regular expressions in a config, in bounded time and memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import re
 import reprlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from hwspec.errors import InvalidInputError
@@ -16,7 +16,6 @@ MAX_REPEATS = 2**12  # the product of a pattern's counts, as in "x{3}", which co
 MAX_MATCHING_SECONDS = 5.0  # of CPU time, for all of one config's patterns
 
 _COUNT = re.compile(r"\{(\d+)")
-_PATTERN_SIGNS = frozenset("*\\[(|^$+?")
 
 
 class Patterns:
@@ -29,12 +28,20 @@ class Patterns:
 
     def match(self, pattern: str, names: Iterable[str]) -> bool:
         """Whether the pattern matches the start of one of the names."""
+        return bool(self._timed(pattern, lambda each, limit: any(each.match(name, timeout=limit) for name in names)))
+
+    def fullmatch(self, pattern: str, name: str) -> Any:
+        """The match of the whole name, or None."""
+        return self._timed(pattern, lambda compiled, limit: compiled.fullmatch(name, timeout=limit))
+
+    def _timed(self, pattern: str, matching: Callable[[Any, float], Any]) -> Any:
+        """`matching` gets the compiled pattern, and the seconds that are left."""
         start = time.thread_time()
         try:
             compiled = self._compiled.get(pattern) or self._compile(pattern)
             if self._seconds_left <= 0:
                 raise TimeoutError
-            return any(compiled.match(name, timeout=self._seconds_left) for name in names)
+            return matching(compiled, self._seconds_left)
         except TimeoutError:
             raise self._error(pattern, f"takes more than {MAX_MATCHING_SECONDS:g} seconds to match") from None
         finally:
@@ -55,26 +62,3 @@ class Patterns:
 
     def _error(self, pattern: str, fault: str) -> InvalidInputError:
         return InvalidInputError(f"{self._where} has the pattern {reprlib.repr(pattern)}, which {fault}")
-
-
-class ModuleList:
-    """A list such as `modules_to_not_convert`. An entry is some whole parts of a module's name, or a pattern.
-
-    So "mlp.gate" covers "model.layers.0.mlp.gate" but not "model.layers.0.mlp.gate_proj".
-    """
-
-    def __init__(self, entries: Sequence[str], patterns: Patterns) -> None:
-        self._patterns = patterns
-        self._plain = {entry.strip(".") for entry in entries if _PATTERN_SIGNS.isdisjoint(entry)}
-        # A leading star is a shell's wildcard, which some writers use.
-        self._others = [re.sub(r"^\*", ".*", entry) for entry in entries if not _PATTERN_SIGNS.isdisjoint(entry)]
-
-    def covers(self, names: Sequence[str]) -> bool:
-        if any(not self._plain.isdisjoint(_runs_of_parts(name)) for name in names):
-            return True
-        return any(self._patterns.match(rf"(?:{pattern})(?:(?<=\.)|\.|$)", names) for pattern in self._others)
-
-
-def _runs_of_parts(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop)]
