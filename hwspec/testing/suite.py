@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from hwspec.errors import EngineDeadError, InvalidInputError
 from hwspec.options import refusal, refuse_unknown
+from hwspec.source import Source
+from hwspec.source.gguf.finding import holds_gguf
 from hwspec.testing.check import Check
 from hwspec.testing.checks import CHECKS
 from hwspec.testing.faults import Fault, NotSupported
@@ -96,11 +98,20 @@ def _make_rig(backend: str | type[ModelWorker], model: str | None, options: dict
     refuse_unknown(device_options, worker_class.device_option_names, f"device_options of {name}")
     if reason := unavailable_reason(worker_class, device_options):
         raise InvalidInputError(f"{name} cannot run here: {reason}")
+    _load_reference(rig)
+    return rig
+
+
+def _load_reference(rig: Rig) -> None:
+    config = rig.config
+    failure = f"transformers, the reference, cannot load {config.model!r}"
+    if rig.model is not None and holds_gguf(Source(config.model, config.revision, config.download_dir)):
+        raise InvalidInputError(f"{failure}, which is a GGUF model; give the original model")
     try:
         rig.reference()
-    except (OSError, ValueError) as error:
-        raise InvalidInputError(f"transformers, the reference, cannot load {rig.config.model!r}: {error}") from error
-    return rig
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        advice = "; give an unquantized model that is no adapter" if isinstance(error, ImportError) else ""
+        raise InvalidInputError(f"{failure}: {' '.join(str(error).split()).rstrip('.')}{advice}") from error
 
 
 def _run(check: Check, rig: Rig) -> CheckResult:

@@ -1,5 +1,7 @@
 """How the suite runs and reports, whatever the backend."""
 
+import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -121,6 +123,14 @@ def test_a_given_model_is_the_only_one_loaded(target):
 def test_bad_arguments_raise_before_any_check(backend, options, message):
     with pytest.raises(InvalidInputError, match=message):
         check_backend(backend, **options)
+
+
+def test_a_quantized_or_gguf_model_is_refused_in_one_line(target, tmp_path):
+    config = shutil.copytree(target, tmp_path / "awq") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
+    for model, cause in (config.parent, "cannot load"), (tmp_path / "m.gguf", "is a GGUF model"):
+        with pytest.raises(InvalidInputError, match=rf"^.*{cause}.*\Z"):
+            check_backend("cpu", model=str(model))
 
 
 def test_a_model_that_the_reference_cannot_load_is_the_callers_mistake(tmp_path):
