@@ -109,16 +109,20 @@ def _deferred_signals() -> Iterator[Callable[[], int]]:
             signal.signal(number, handler)
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _summary(report: Report, model: str, output: Path) -> str:
     opening = "Already finished after" if report.already_finished else "Trained for"
     lines = [
-        f"{opening} {report.minutes:.1f} minutes: {report.num_steps:,} steps, {report.epochs:.1f} passes over "
-        f"{report.num_answer_tokens:,} tokens in {report.num_texts:,} texts."
+        f"{opening} {report.minutes:.1f} minutes: {_counted(report.num_steps, 'step')}, {report.epochs:.1f} passes "
+        f"over {_counted(report.num_answer_tokens, 'token')} in {_counted(report.num_texts, 'text')}."
     ]
     if held_out := report.held_out:
         shares = ", ".join(f"{share:.0%}" for share in held_out.accepted_by_position)
         lines.append(
-            f"On {held_out.num_prompts} held-out prompts: {held_out.tokens_per_step:.2f} tokens per step, "
+            f"On {_counted(held_out.num_prompts, 'held-out prompt')}: {held_out.tokens_per_step:.2f} tokens per step, "
             f"from {held_out.num_drafts:,} greedy drafts (accepted by position: {shares})."
         )
         if report.held_out_cut_short:

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from hwspec.cli.train_head import _summary
 from hwspec.training import run
 from hwspec.training.learner import Learner
 from hwspec.training.writing import Writer
@@ -112,3 +113,8 @@ def test_a_head_for_a_target_with_experts_drafts_without_changing_the_text(train
     drafted = generate("--speculative-model", tmp_path / "my head", "--num-speculative-tokens", 2)
     assert "draft tokens accepted" in drafted.err
     assert drafted.out == generate().out
+
+
+def test_a_count_of_one_has_no_plural(tmp_path):
+    report = run.Report(0.1, 1, 1200, 1, 1.0, None, False, False)
+    assert "1 step, 1.0 passes over 1,200 tokens in 1 text." in _summary(report, "model", tmp_path)
