@@ -62,6 +62,14 @@ def test_a_strict_tool_is_enforced_once_its_call_opens_and_text_stays_free(ask, 
     assert 1 <= calls(ask(wrong, name, tools=STRICT))[0][1]["days"] <= 9
 
 
+def test_the_smollm2_parser_reads_the_unclosed_call_that_a_small_granite_writes(tagged):
+    speaker = Speaker(tagged)
+    speaker.say(WRITTEN["granite"].replace("<|tool_call|>", "<tool_call>"))
+    params = SamplingParams(temperature=0, max_tokens=400)
+    with LLM.from_executor(LocalExecutor(speaker), tool_call_parser="smollm2") as llm:
+        assert calls(llm.chat(QUESTION, params, chat_template=TEMPLATES["granite"], tools=TOOLS)[0]) == CALLS
+
+
 RICH = {
     "type": "object",
     "properties": {
