@@ -37,9 +37,10 @@ def tokenized_prompts(
 
 
 def random_prompts(llm: LLM, count: int, length: int, *, seed: int = 0) -> list[list[int]]:
-    """Prompts of uniformly random tokens, which need no tokenizer."""
+    """Prompts of uniformly random tokens, which need no tokenizer. None is the token that stands for an image."""
     info = llm.describe()
     if length >= info.max_model_len:
         raise InvalidInputError(f"prompts of {length} tokens leave no room in max_model_len={info.max_model_len}")
-    generator = random.Random(seed)
-    return [generator.choices(range(info.vocab_size), k=length) for _ in range(count)]
+    generator, images = random.Random(seed), llm._reader.images.model
+    token_ids = [each for each in range(info.vocab_size) if not (images and each == images.token_id)]
+    return [generator.choices(token_ids, k=length) for _ in range(count)]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hwspec import InvalidInputError, WorkerConfig
+from hwspec.bench.workload import random_prompts
 from hwspec.images import model
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
@@ -70,3 +71,8 @@ def test_vllms_options_for_images_are_known(make_llm, llava):
     for model_or_worker in llava.folder, CPUWorker(WorkerConfig(llava.folder)):
         with pytest.raises(InvalidInputError, match="did you mean 'limit_mm_per_prompt'"):
             make_llm(model_or_worker, limit_mm_per_promt={"image": 1})
+
+
+def test_a_benchmarks_random_prompts_have_every_token_but_the_images(llm):
+    drawn = {token for prompt in random_prompts(llm, 400, 20) for token in prompt}
+    assert set(range(llm.describe().vocab_size)) - drawn == {tiny.IMAGE_TOKEN_ID}
