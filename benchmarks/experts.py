@@ -19,11 +19,16 @@ from hwspec.bench.prompt_files import Prompt, read_prompts
 EDITS = Path(__file__).parent / "prompts/edit.jsonl"
 
 
-def gains(options: argparse.Namespace, plain: LLM, prompts: list[Prompt]) -> list[float]:
-    """For each round: the decode rate over all prompts with drafts, over that without. Each has a new length policy."""
+def gains(options: argparse.Namespace, prompts: list[Prompt]) -> list[float]:
+    """For each round: the decode rate over all prompts with drafts, over that without.
+
+    Each round loads both engines again. One load can be several percent faster than the next for as long as it lasts.
+    """
+    load = partial(LLM, options.model, device="cpu")
     params, found = SamplingParams(temperature=0, max_tokens=options.max_tokens), []
     for round_index in range(options.rounds):
-        with LLM(options.model, device="cpu", speculative_config={"method": "ngram"}) as drafting:
+        plain, drafting = in_turn([load, partial(load, speculative_config={"method": "ngram"})], round_index)
+        with plain, drafting:
             pairs = [
                 same_tokens(in_turn([partial(answer, llm, prompt, params) for llm in (plain, drafting)], turn))
                 for turn, prompt in enumerate(prompts, round_index)
@@ -49,12 +54,11 @@ def main() -> int:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--prompts", type=Path, help="mixed prompts, as for `hwspec bench`; by default its own")
     parser.add_argument("--max-tokens", type=int, choices=range(2, 4097), default=128, metavar="N")
-    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=5, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=6, metavar="N")
     options = parser.parse_args()
     mixed = read_prompts(options.prompts) if options.prompts else list(BUILTIN_PROMPTS)
     goals = [("mixed prompts", mixed, 0.97), ("edits", read_prompts(EDITS), 1.3)]
-    with LLM(options.model, device="cpu") as plain:
-        met = [report(name, gains(options, plain, prompts), goal) for name, prompts, goal in goals]
+    met = [report(name, gains(options, prompts), goal) for name, prompts, goal in goals]
     return 0 if all(met) else 1
 
 

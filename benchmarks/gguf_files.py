@@ -12,6 +12,7 @@ import re
 import statistics
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -72,8 +73,8 @@ def kl(options: argparse.Namespace, file: Path, folder: Path) -> bool:
 
 
 def memory(options: argparse.Namespace, file: Path, folder: Path) -> bool:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        weights, resident, peak = (size / file.stat().st_size for size in pool.apply(loading_bytes, [file]))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        weights, resident, peak = (size / file.stat().st_size for size in pool.submit(loading_bytes, file).result())
     print(
         f"{file.name} memory ÷ the file's size: weights {weights:.2f}, goal at most {MOST_MEMORY}; "
         f"the process grew by {resident:.2f} in loading, and by {peak:.2f} at its peak"
