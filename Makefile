@@ -11,8 +11,9 @@ install: $(VENV)/.installed
 demo: install
 	$(BIN)/python examples/demo.py
 
+# The tests start many processes, and without cached bytecode each would compile the package again.
 test: $(VENV)/.tools
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -106,6 +106,7 @@ def test_another_llm_can_take_the_plain_runs(make_llm, draft):
     assert not run_benchmark(llm, random_prompts(llm, 1, 10), PARAMS, plain_llm=other).comparison.identical
 
 
+@pytest.mark.usefixtures("known_bandwidth")
 def test_a_proposer_that_learns_is_not_warmed_up_on_a_measured_prompt(make_llm, tmp_path, caplog):
     speculation = {"proposer": Remembering, "num_speculative_tokens": 4}
     llm = make_llm(tiny.save(tmp_path, tiny.make_model()), speculative_config=speculation, enable_prefix_caching=False)

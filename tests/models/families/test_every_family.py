@@ -78,7 +78,9 @@ def test_each_special_field_changes_the_logits(case):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_logits_equal_transformers(case, backend, caplog):
     assert_equals_transformers(logits_of(worker(case.target, backend), TEXT), case)
-    assert [message for message in caplog.messages if "RoPE" not in message] == []
+    notices = [message for message in caplog.messages if "RoPE" not in message]
+    runs_every_expert = backend == "torch" and worker(case.target).spec.experts is not None
+    assert ["no op for experts" in notice for notice in notices] == [True] * runs_every_expert
 
 
 def test_each_switch_in_the_config_is_obeyed_or_refused(case, tmp_path):
