@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache
 from typing import ClassVar, Literal, Self
@@ -176,6 +176,16 @@ class ModelSpec:
             return _mixture_shapes(experts, self.hidden_size, layer)
         mlp = _mlp(roles.GATE, roles.UP, roles.DOWN, self.intermediate_size, self.hidden_size)
         return _matrices(mlp, self.mlp_bias, layer)
+
+
+def usable_dtype(stated: object) -> torch.dtype:
+    """`ModelSpec.dtype` for a config's `dtype`."""
+    return stated if stated in (torch.bfloat16, torch.float16) else torch.float32
+
+
+def with_eos(spec: ModelSpec, tokens: Iterable[int]) -> ModelSpec:
+    """`spec`, stopping at those of `tokens` that are in its vocabulary."""
+    return replace(spec, eos_token_ids=tuple(sorted(token for token in tokens if 0 <= token < spec.vocab_size)))
 
 
 @lru_cache(maxsize=512)  # A model can have tens of thousands of such names, and each `describe()` asks for them.

@@ -32,9 +32,6 @@ class FallbackSizing(Sizing):
     def expert_share(self, ops: Ops) -> float:
         return self._spec.expert_share
 
-    def packed_names(self, ops: Ops) -> set[str]:
-        return set()
-
     def rotary_tables(self, max_model_len: int) -> int:
         widths = {call.heads.head_dim for call in self._spec.calls}
         return (sum(widths) + 2 * max(widths)) * max_model_len * 4

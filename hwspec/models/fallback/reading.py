@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from hwspec.models.fallback.config import check_config, context_limits, make_config
 from hwspec.models.fallback.spec import FallbackSpec
 from hwspec.models.fallback.trial import Findings, check_class, empty_model, run_trial
+from hwspec.models.spec import usable_dtype
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
@@ -41,7 +40,7 @@ def fallback_spec(model_type: str, fields: Mapping[str, Any]) -> tuple[FallbackS
         mlp_bias=False,
         head_norms=False,
         tied_embeddings=False,
-        dtype=dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32,
+        dtype=usable_dtype(dtype),
         eos_token_ids=(),
         model_type=model_type,
         attention_softcap=next((each.softcap for each in heads if each.softcap), None),

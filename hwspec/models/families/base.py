@@ -5,14 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-import torch
-
 from hwspec.errors import InvalidInputError
 from hwspec.models.families.fields import check_positive
 from hwspec.models.families.ropes import max_positions, read_ropes
 from hwspec.models.layers import Rope
 from hwspec.models.layout import Layout
-from hwspec.models.spec import ModelSpec
+from hwspec.models.spec import ModelSpec, usable_dtype
 from hwspec.options import refusal
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {
@@ -78,7 +76,7 @@ class Family:
             mlp_bias=False,
             head_norms=False,
             tied_embeddings=config.tie_word_embeddings,
-            dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
+            dtype=usable_dtype(config.dtype),
             eos_token_ids=(),  # `reading.py` adds them, since they come from two files
             model_type=self.model_type,
             layout=self.layout,

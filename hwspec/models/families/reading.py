@@ -17,7 +17,7 @@ from hwspec.models.families.base import Family
 from hwspec.models.families.fields import checked_fields, eos_token_ids
 from hwspec.models.families.registry import architectures, find_family, lacks_family
 from hwspec.models.families.rope_fields import check_rope_was_read, with_one_rope_block
-from hwspec.models.spec import MAX_POSITIONS, ModelSpec
+from hwspec.models.spec import MAX_POSITIONS, ModelSpec, with_eos
 from hwspec.options import is_integer, refusal
 from hwspec.source import read_json
 
@@ -57,8 +57,7 @@ def parse_spec(raw: dict[str, Any], generation: dict[str, Any], path: Path) -> M
     except Exception as error:  # transformers reports a bad field with exceptions of many kinds
         raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from error
     return replace(
-        spec,
-        eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < spec.vocab_size)),
+        with_eos(spec, eos),
         # A longer window changes nothing, and would overflow a kernel's integers.
         sliding_windows=tuple(window and min(window, MAX_POSITIONS) for window in spec.sliding_windows),
     )
@@ -92,7 +91,7 @@ def _parse_fallback_spec(raw: dict[str, Any], generation: dict[str, Any], path: 
     with refusing(f"{path}: model_type {model_type!r} {verdict} run through transformers' code"):
         spec, stated_eos = fallback_spec(model_type, _fallback_fields(raw))
         eos |= eos_token_ids("eos_token_id", stated_eos)
-    return replace(spec, eos_token_ids=tuple(sorted(token for token in eos if 0 <= token < spec.vocab_size)))
+    return with_eos(spec, eos)
 
 
 def _fallback_fields(raw: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from hwspec.models.formats.lora.adapter import WEIGHTS_FILES, Adapter, find_weig
 from hwspec.models.formats.lora.merged import Merged, adapted_config
 from hwspec.models.formats.lora.names import EMBEDDING, LM_HEAD, common_name
 from hwspec.models.formats.lora.own_config import unused_config_notice
-from hwspec.models.spec import ModelSpec
+from hwspec.models.spec import ModelSpec, with_eos
 from hwspec.models.weights.places import find_place
 from hwspec.models.weights.tensors import Tensors
 from hwspec.ops.packed import Packing
@@ -31,7 +31,7 @@ def with_adapter(spec: ModelSpec, source: Source) -> ModelSpec:
         spec = replace(_with_vocabulary(spec, adapter), quantized=_still_quantized(spec, adapter))
     else:  # That is enough for dummy weights, and any matrix may be one that the adapter expands.
         spec = replace(spec, quantized={})
-    return replace(spec, eos_token_ids=_eos_token_ids(spec, source))
+    return with_eos(spec, _eos_token_ids(spec, source))
 
 
 def config_with_adapter(config: dict[str, Any], source: Source) -> dict[str, Any]:
@@ -77,12 +77,12 @@ def _with_vocabulary(spec: ModelSpec, adapter: Adapter) -> ModelSpec:
 def _still_quantized(spec: ModelSpec, adapter: Adapter) -> dict[str, Packing | None]:
     """Without the matrices that merging expands. It expands all of a fused matrix, and all experts of a stack."""
     changed, shapes = set(adapter.changes), spec.tensor_shapes()
-    if changed & {EMBEDDING, LM_HEAD} and (spec.tied_embeddings or isinstance(spec, FallbackSpec)):
+    if changed & {EMBEDDING, LM_HEAD} and spec.tied_embeddings:
         changed |= {EMBEDDING, LM_HEAD}
 
     def is_changed(name: str) -> bool:
         stored = [name]
-        if name in shapes and not isinstance(spec, FallbackSpec):
+        if name in shapes:
             layouts = (spec.layout, *spec.layout.alternatives)  # One of them is how transformers holds the model.
             stored = [find_place(name, layout, spec, shapes).name for layout in layouts]
         return not changed.isdisjoint(map(common_name, stored))
@@ -90,7 +90,7 @@ def _still_quantized(spec: ModelSpec, adapter: Adapter) -> dict[str, Packing | N
     return {name: packing for name, packing in spec.quantized.items() if not is_changed(name)}
 
 
-def _eos_token_ids(spec: ModelSpec, source: Source) -> tuple[int, ...]:
+def _eos_token_ids(spec: ModelSpec, source: Source) -> set[int]:
     """The adapter's generation config takes the place of the base model's."""
     tokens, base = set(spec.eos_token_ids), adapter_base(source)
     if base and source_with(source, _GENERATION) is source:
@@ -98,4 +98,4 @@ def _eos_token_ids(spec: ModelSpec, source: Source) -> tuple[int, ...]:
         tokens = eos_token_ids(f"{path}: eos_token_id", read_json(path).get("eos_token_id"))
         stated = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
         tokens |= eos_token_ids("eos_token_id", stated)
-    return tuple(sorted(token for token in tokens if 0 <= token < spec.vocab_size))
+    return tokens
