@@ -50,24 +50,27 @@ class Ticket:
         if count > MAX_QUEUED_TOKENS:
             message = f"the choices have {count:,} prompt tokens, and this server holds at most {MAX_QUEUED_TOKENS:,}"
             raise ApiError(400, f"{message}; lower n, or send fewer prompts", "n")
-        if self._queue.num_tokens + count - self._num_tokens > MAX_QUEUED_TOKENS:
-            raise _full()
-        self._queue.num_tokens += count - self._num_tokens
+        self._queue.num_tokens = _within(MAX_QUEUED_TOKENS, self._queue.num_tokens + count - self._num_tokens)
         self._num_tokens = count
 
     def set_image_bytes(self, count: int) -> None:
         if count > MAX_QUEUED_IMAGE_BYTES:
             message = f"the images take {count:,} bytes, and this server holds at most {MAX_QUEUED_IMAGE_BYTES:,}"
             raise ApiError(400, f"{message}; send fewer images", "messages")
-        if self._queue.num_image_bytes + count - self._num_image_bytes > MAX_QUEUED_IMAGE_BYTES:
-            raise _full()
-        self._queue.num_image_bytes += count - self._num_image_bytes
+        total = self._queue.num_image_bytes + count - self._num_image_bytes
+        self._queue.num_image_bytes = _within(MAX_QUEUED_IMAGE_BYTES, total)
         self._num_image_bytes = count
 
     def close(self) -> None:
         self.set_choices(0)
         self.set_tokens(0)
         self.set_image_bytes(0)
+
+
+def _within(limit: int, total: int) -> int:
+    if total > limit:
+        raise _full()
+    return total
 
 
 def _full() -> ApiError:

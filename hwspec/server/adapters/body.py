@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from hwspec.server.answers import Answer
@@ -86,6 +86,18 @@ def texts_of(content: object, where: str, kinds: Sequence[str]) -> list[str]:
     if isinstance(content, str):
         return [content]
     return [text_of(part, place, kinds) for place, part in objects_of(content, where, "a string or a list of parts")]
+
+
+def content_of(
+    content: object, where: str, text_kinds: Sequence[str], image_kind: str, read_image: Callable[[Json, str], Json]
+) -> list[str | Json]:
+    """`texts_of`, where a part may also be an image."""
+    if isinstance(content, str):
+        return [content]
+    return [
+        read_image(part, place) if part.get("type") == image_kind else text_of(part, place, text_kinds)
+        for place, part in objects_of(content, where, "a string or a list of parts")
+    ]
 
 
 def image_part(url: str, detail: object = None) -> Json:

@@ -11,6 +11,7 @@ from hwspec.server.adapters.body import (
     AdaptedBody,
     Conversation,
     Json,
+    content_of,
     image_part,
     objects_of,
     refuse_others,
@@ -116,12 +117,7 @@ def _add_blocks(conversation: Conversation, role: str, blocks: object, where: st
 
 
 def _result(block: Json, where: str) -> list[str | Json]:
-    given = block.get("content") or ""
-    blocks = [{"type": "text", "text": given}] if isinstance(given, str) else given
-    content = [
-        _image(each, place) if each.get("type") == "image" else text_of(each, place, ["text"])
-        for place, each in objects_of(blocks, f"{where}.content", "a string or a list of parts")
-    ]
+    content = content_of(block.get("content") or "", f"{where}.content", ["text"], "image", _image)
     if not block.get("is_error"):
         return content
     message = "\n".join(each for each in content if isinstance(each, str))

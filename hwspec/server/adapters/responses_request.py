@@ -11,11 +11,11 @@ from hwspec.server.adapters.body import (
     AdaptedBody,
     Conversation,
     Json,
+    content_of,
     image_part,
     objects_of,
     refuse_others,
     string_of,
-    text_of,
     texts_of,
     unsupported_type,
 )
@@ -118,12 +118,7 @@ def _add_item(conversation: Conversation, item: Json, where: str) -> None:
 
 
 def _content(given: object, where: str) -> list[str | Json]:
-    if isinstance(given, str):
-        return [given]
-    return [
-        _image(part, place) if part.get("type") == "input_image" else text_of(part, place, _TEXT_PARTS)
-        for place, part in objects_of(given, where, "a string or a list of parts")
-    ]
+    return content_of(given, where, _TEXT_PARTS, "input_image", _image)
 
 
 def _image(part: Json, where: str) -> Json:
