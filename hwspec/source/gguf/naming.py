@@ -65,6 +65,8 @@ def _is_gguf_folder(folder: Path) -> bool:
     """Subfolders count together, so that a folder of several models is not taken for the one that is in GGUF."""
     try:
         names = os.listdir(folder)
+        if any(map(_OTHER_WEIGHTS.fullmatch, names)):  # the usual case, which need not list any subfolder
+            return False
         return has_only_gguf(names) or has_only_gguf(names + [os.path.basename(file) for file in files_in(folder)])
     except OSError:
         return False
