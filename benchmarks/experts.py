@@ -11,10 +11,10 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.ratios import decode_rate, in_turn, report, same_tokens
+from benchmarks.ratios import decode_rate, decode_seconds, in_turn, report, same_tokens
 from hwspec import LLM, RequestOutput, SamplingParams
 from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
-from hwspec.bench.prompt_files import Prompt, read_prompts
+from hwspec.bench.prompt_files import Prompt, as_conversation, read_prompts
 
 EDITS = Path(__file__).parent / "prompts/edit.jsonl"
 
@@ -41,12 +41,7 @@ def gains(options: argparse.Namespace, prompts: list[Prompt]) -> list[float]:
 
 
 def answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> RequestOutput:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return llm.chat(messages, params, use_tqdm=False)[0]
-
-
-def decode_seconds(output: RequestOutput) -> float:
-    return output.metrics.finished_time - output.metrics.first_token_time
+    return llm.chat(as_conversation(prompt), params, use_tqdm=False)[0]
 
 
 def main() -> int:

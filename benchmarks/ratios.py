@@ -25,8 +25,12 @@ def same_tokens(outputs: list[RequestOutput]) -> list[RequestOutput]:
     return outputs
 
 
+def decode_seconds(output: RequestOutput) -> float:
+    return output.metrics.finished_time - output.metrics.first_token_time
+
+
 def decode_rate(output: RequestOutput) -> float:
-    return (len(output.outputs[0].token_ids) - 1) / (output.metrics.finished_time - output.metrics.first_token_time)
+    return (len(output.outputs[0].token_ids) - 1) / decode_seconds(output)
 
 
 def report(name: str, ratios: Sequence[float], goal: float) -> bool:

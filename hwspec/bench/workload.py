@@ -37,7 +37,7 @@ def tokenized_prompts(
 
 
 def random_prompts(llm: LLM, count: int, length: int, *, seed: int = 0) -> list[list[int]]:
-    """Prompts of uniformly random tokens, which need no tokenizer. None is the token that stands for an image."""
+    """Prompts of uniformly random tokens, which need no tokenizer. They leave out the token for an image."""
     info = llm.describe()
     if length >= info.max_model_len:
         raise InvalidInputError(f"prompts of {length} tokens leave no room in max_model_len={info.max_model_len}")
