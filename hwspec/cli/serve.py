@@ -12,7 +12,7 @@ import typer
 
 from hwspec.bench.prompt_files import read_text_file
 from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
-from hwspec.cli.session import allow_many_connections, announce
+from hwspec.cli.session import allow_many_connections, announce, collecting_rarely
 from hwspec.errors import InvalidInputError
 from hwspec.options import refusal
 from hwspec.sampling.params import SamplingParams
@@ -71,12 +71,14 @@ def serve(
 
     allow_many_connections()
     with _listen(host, port) as listener:
-        from hwspec.server.model import ServedLLM
-        from hwspec.server.run import run_server
+        with collecting_rarely():
+            from hwspec.server.model import ServedLLM
+            from hwspec.server.run import run_server
 
         def load() -> ServedLLM:
-            # `sampling_options` holds only the seed.
-            llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)
+            with collecting_rarely():
+                # `sampling_options` holds only the seed.
+                llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)
             announce(model, llm)
             return llm
 

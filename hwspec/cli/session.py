@@ -25,14 +25,14 @@ OBJECTS_PER_COLLECTION = 1_000_000  # the GC threshold while a model loads: more
 
 def load(model: str, options: Mapping[str, Any]) -> LLM:
     """Load a model and say where it runs."""
-    with _collecting_rarely():
+    with collecting_rarely():
         llm = hwspec.LLM(model, **options)
     announce(model, llm)
     return llm
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
+def collecting_rarely() -> Iterator[None]:
     """Importing torch and transformers creates many long-lived objects, which the GC would scan again and again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(OBJECTS_PER_COLLECTION)
