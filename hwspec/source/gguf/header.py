@@ -82,8 +82,7 @@ class _Reader:
     def take(self, count: int) -> bytes:
         self.position += count
         if self.position > self._limit or len(data := self._file.read(count)) < count:
-            bound = f"the limit of {MAX_HEADER_BYTES:,} bytes" if self._limit < self.size else "the end of the file"
-            raise self.damaged(f"its header runs past {bound}")
+            raise self._overrun()
         return data
 
     def number(self, code: str) -> Any:
@@ -115,9 +114,27 @@ class _Reader:
         if kind != _STRING:
             dtype = np.dtype(f"<{self._code(kind, key)}")
             return np.frombuffer(self.take(self.count(f"numbers in {key}", MAX_STRINGS) * dtype.itemsize), dtype)
-        count, take = self.count(f"strings in {key}", self._strings_left), self.take
+        count = self.count(f"strings in {key}", self._strings_left)
         self._strings_left -= count
-        return [take(int.from_bytes(take(8), "little")) for _ in range(count)]
+        return self._strings(count)
+
+    def _strings(self, count: int) -> list[bytes]:
+        """A vocabulary has hundreds of thousands, and two calls of `take` for each would nearly double the time."""
+        strings, read, position, limit = [], self._file.read, self.position, self._limit
+        for _ in range(count):
+            size = int.from_bytes(read(8), "little")
+            position += 8 + size
+            if position > limit:
+                raise self._overrun()
+            strings.append(read(size))
+        if self._file.tell() < position:  # the file was cut short meanwhile
+            raise self._overrun()
+        self.position = position
+        return strings
+
+    def _overrun(self) -> InvalidInputError:
+        bound = f"the limit of {MAX_HEADER_BYTES:,} bytes" if self._limit < self.size else "the end of the file"
+        return self.damaged(f"its header runs past {bound}")
 
     def _code(self, kind: int, key: str) -> str:
         if kind not in _NUMBERS:
