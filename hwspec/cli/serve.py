@@ -14,6 +14,7 @@ from hwspec.bench.prompt_files import read_text_file
 from hwspec.cli.flags import ModelArgument, Settings, api_key_or_variable, with_option_flags
 from hwspec.cli.session import allow_many_connections, announce, collecting_rarely
 from hwspec.errors import InvalidInputError
+from hwspec.models.families.deferring import defer_activations
 from hwspec.options import refusal
 from hwspec.sampling.params import SamplingParams
 from hwspec.server.options import ServerOptions
@@ -77,6 +78,7 @@ def serve(
 
         def load() -> ServedLLM:
             with collecting_rarely():
+                defer_activations()
                 # `sampling_options` holds only the seed.
                 llm = ServedLLM(model, **settings.llm_options, **settings.sampling_options)
             announce(model, llm)

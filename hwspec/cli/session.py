@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import hwspec
 from hwspec.cli import terminal
 from hwspec.engine.outputs import NOT_NUMBERS
+from hwspec.models.families.deferring import defer_activations
 
 if TYPE_CHECKING:
     from hwspec.engine.outputs import Delta, Stats
@@ -26,6 +27,7 @@ OBJECTS_PER_COLLECTION = 1_000_000  # the GC threshold while a model loads: more
 def load(model: str, options: Mapping[str, Any]) -> LLM:
     """Load a model and say where it runs."""
     with collecting_rarely():
+        defer_activations()
         llm = hwspec.LLM(model, **options)
     announce(model, llm)
     return llm
