@@ -31,6 +31,7 @@ _DRAFT_OPTIONS = (
     "revision",
     "load_format",
     "quantization",
+    "kv_cache_dtype",
     "max_model_len",
     "model_impl",
     "device",

@@ -14,11 +14,13 @@ from hwspec.options import Options, is_integer, refusal
 
 DTYPES = ("float32", "bfloat16", "float16")
 QUANTIZATIONS = ("int8", "int4")
+KV_CACHE_DTYPES = ("int8",)  # beside "auto", which is the model's dtype
 METHODS = ("draft_model", "ngram", "suffix", "free", "eagle", "eagle3", "mtp", "suffix+mtp", "dflash", "dspark")
 MAX_SPECULATIVE_TOKENS = 64
 MAX_AUTO_TOKENS = 16
 MAX_MODEL_DEPTH = 8  # of an automatic length, when a model drafts and each level takes a pass
 MAX_TOPK = 16
+MAX_NODES = 15  # in a chain and its leaves together
 REJECTION_TOKENS = 4
 MAX_PROMPT_LOOKUP = 64
 SUFFIX_CORPUS_TOKENS, MIN_CORPUS_TOKENS, MAX_CORPUS_TOKENS = 2**20, 64, 2**28
@@ -54,6 +56,7 @@ class WorkerConfig(Options):
     device_options: Mapping[str, Any] = field(default_factory=dict)
     model_impl: str = "auto"
     max_num_snapshots: int | None = None  # of a recurrent model's state
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         for name in ("model", "revision", "download_dir", "tokenizer"):
@@ -65,6 +68,9 @@ class WorkerConfig(Options):
         for name in ("quantization", "load_format"):
             _refuse_stored_format(name, getattr(self, name))
         self._check_choice("quantization", None, *QUANTIZATIONS)
+        if self.kv_cache_dtype is None:  # as for vLLM's other options
+            self._set("kv_cache_dtype", "auto")
+        self._check_choice("kv_cache_dtype", "auto", *KV_CACHE_DTYPES)
         if self.load_format in ("safetensors", "hf"):  # vLLM's names for what "auto" prefers
             self._set("load_format", "auto")
         self._check_choice("load_format", "auto", "dummy")
@@ -94,7 +100,7 @@ class SpeculationConfig(Options):
     method: str | None = None  # None: inferred from the draft
     proposer: Any = None  # the user's own: a "package.module:Class" or an object, or a list of them
     num_speculative_tokens: int | str | None = None  # None: "auto", or a fixed length where the rule needs one
-    topk: int = 1
+    topk: int | None = None  # None: chains, with leaves where the length is "auto" and they pay
     acceptance: str = "coupled"
     disable_by_batch_size: int | None = None
     draft_tensor_parallel_size: int | None = None  # None: the target's if the draft can be split so, else 1
@@ -115,7 +121,7 @@ class SpeculationConfig(Options):
         else:
             self._check_integer("num_speculative_tokens", 0, MAX_SPECULATIVE_TOKENS)
         self._check_integer("topk", 1, MAX_TOPK)
-        if self.acceptance == "rejection" and (self.num_speculative_tokens == "auto" or self.topk > 1):
+        if self.acceptance == "rejection" and (self.num_speculative_tokens == "auto" or self.level_size > 1):
             raise InvalidInputError("acceptance='rejection' needs a fixed num_speculative_tokens and topk=1")
         self._check_integer("disable_by_batch_size", 1)
         self._check_integer("draft_tensor_parallel_size", 1)
@@ -137,6 +143,11 @@ class SpeculationConfig(Options):
         """The depth of a draft, or "auto"."""
         default = REJECTION_TOKENS if self.acceptance == "rejection" else "auto"
         return default if self.num_speculative_tokens is None else self.num_speculative_tokens
+
+    @property
+    def level_size(self) -> int:
+        """The nodes on each level of a draft, not counting leaves."""
+        return self.topk or 1
 
     @property
     def corpus_tokens(self) -> int:

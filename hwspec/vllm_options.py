@@ -52,7 +52,6 @@ OF_LLM: NoOps = {
     "generation_config": ("vllm",),  # "auto" would take sampling defaults from the checkpoint
     "hf_overrides": ({},),
     "hf_token": (True,),  # the token that `hf auth login` saved
-    "kv_cache_dtype": ("auto",),
     "kv_cache_memory_bytes": (),
     "kv_transfer_config": (),
     "language_model_only": (False,),

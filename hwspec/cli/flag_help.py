@@ -55,6 +55,7 @@ HELP = {
     "gpu_memory_utilization": "The share of a GPU's memory to use.",
     "swap_space": "GiB of host memory for swapped KV blocks.",
     "cpu_kvcache_space": "GiB for the CPU worker's KV cache.",
+    "kv_cache_dtype": "auto for the model's dtype, or int8: half the memory, and faster long contexts, on a CPU.",
     "max_num_snapshots": "Copies of a recurrent model's state to keep, for prefix hits and preemption.",
     "enforce_eager": "Do not record or compile the forward pass.",
     "device_options": 'Options of the backend: {"num_threads": 4}.',

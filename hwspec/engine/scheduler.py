@@ -225,9 +225,10 @@ class Scheduler:
             room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - sequence.len_bound
             nodes = min(plan.depths.get(sequence, 0), room // plan.topk) * plan.topk if room >= plan.least_room else 0
             free = tuple(min(length, room) for length in plan.free.get(sequence, ()))
-            widest = max((nodes, *free))
+            prices = plan.node_prices[sequence][:room] if nodes else ()
+            widest = max((nodes, len(prices), *free))
             self._reserve(sequence, sequence.len_bound + max(widest, plan.least_room if nodes else 0))
-            work[sequence] = self._launch(sequence, 1, plan, nodes, free if any(free) else ())
+            work[sequence] = self._launch(sequence, 1, plan, nodes, free if any(free) else (), prices)
             budget -= widest
         for sequence in sorted(prefilling, key=self._is_short, reverse=True):
             if count := self.snapshots.chunk_length(sequence, budget):
@@ -237,7 +238,13 @@ class Scheduler:
         return work
 
     def _launch(
-        self, sequence: Sequence, num_tokens: int, plan: DraftPlan, nodes: int = 0, free: tuple[int, ...] = ()
+        self,
+        sequence: Sequence,
+        num_tokens: int,
+        plan: DraftPlan,
+        nodes: int = 0,
+        free: tuple[int, ...] = (),
+        node_prices: tuple[float, ...] = (),
     ) -> Work:
         assert sequence.slot is not None
         work = Work(
@@ -251,6 +258,7 @@ class Scheduler:
             max_draft=nodes,
             max_free=free,
             min_confidence=plan.min_confidence,
+            node_prices=node_prices,
             prompt_logprobs=sequence.needs_prompt_logprobs,
             # Such a proposer cannot catch up later, and a cached block may come to serve a request that drafts.
             draft_follows=self._follows_target and (sequence.params.speculative or self._prefix_caching),

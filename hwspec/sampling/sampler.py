@@ -34,6 +34,7 @@ class Stage(IntFlag):
 
 # A grammar's masks are made on the host, and the tables of bad words are replaced when they grow.
 NEEDS_HOST = Stage.GRAMMAR | Stage.BAD_WORDS
+READS_HISTORY = Stage.GRAMMAR | Stage.BAD_WORDS | Stage.PENALTIES
 
 
 @dataclass(frozen=True)

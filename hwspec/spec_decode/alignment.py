@@ -97,7 +97,7 @@ def _read_spec(draft: ModelWorker, target: ModelWorker, config: SpeculationConfi
 
 def _check_block_drafter(spec: BlockSpec, draft: ModelWorker, config: SpeculationConfig) -> None:
     name = draft.config.model
-    if config.topk > 1:
+    if config.level_size > 1:
         raise InvalidInputError(f"{name!r} is a block drafter, which gives one chain, so topk must be 1")
     if isinstance(length := config.num_speculative_tokens, int) and length > spec.max_depth:
         raise InvalidInputError(
@@ -131,7 +131,8 @@ def _check_sharing(shared: dict[int, int], head: HeadSpec, target: ModelSpec, co
 
 
 def _cache_kind(worker: ModelWorker) -> str:
-    dtype = str(worker.dtype).removeprefix("torch.")
+    stored = worker.config.kv_cache_dtype
+    dtype = str(worker.dtype).removeprefix("torch.") if stored == "auto" else stored
     if isinstance(worker, StaticShapeWorker):  # these share their ops, but each has buffers of its own kind
         return f"{dtype} on {worker.device_name()}"
     return f"{dtype} on {worker.device} with {type(worker.ops).__name__}"

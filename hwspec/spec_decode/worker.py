@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Self
 
-from hwspec.config import MAX_MODEL_DEPTH, SpeculationConfig, WorkerConfig
+from hwspec.config import MAX_MODEL_DEPTH, MAX_NODES, SpeculationConfig, WorkerConfig
 from hwspec.errors import InvalidInputError
 from hwspec.ops.group import Group
 from hwspec.options import refusal, refuse_unknown
@@ -18,7 +18,7 @@ from hwspec.workers.base import BaseWorker
 from hwspec.workers.info import SpeculationInfo, WorkerInfo, deepest_draft
 from hwspec.workers.messages import Step, StepResult
 from hwspec.workers.model_worker import ModelWorker
-from hwspec.workers.role import Role, assign_role
+from hwspec.workers.role import Role, assign_role, role_of
 from hwspec.workers.step.runner import StepRunner
 
 _WITHOUT_MODEL = ("ngram", "suffix", "free")  # methods
@@ -83,7 +83,7 @@ class SpecDecodeWorker(BaseWorker):
             )
         if config.method not in (None, *_WITHOUT_MODEL) and not isinstance(draft, ModelWorker):
             raise InvalidInputError(f"method={config.method!r} needs a model; leave method out for a proposer")
-        if config.topk > 1:
+        if config.level_size > 1:
             _check_trees(target, draft, config)
         return cls(target, draft, config)
 
@@ -105,6 +105,9 @@ class SpecDecodeWorker(BaseWorker):
         group = group or Group()
         self._pair()
         self._target.init_device(group)
+        if self._lineup().adds_leaves:  # This depends on where the slots are, which only the device tells.
+            role = role_of(self._target)
+            assign_role(self._target, replace(role, tree_columns=max(role.max_draft, MAX_NODES)))
         self._proposing_ranks = self.proposing_ranks(group.size)
         if group.rank >= self._proposing_ranks:
             self._draft = None
@@ -130,7 +133,7 @@ class SpecDecodeWorker(BaseWorker):
         speculation = SpeculationInfo(
             method=head.spec.method if head else "draft_model" if draft else config.method or "host",
             num_speculative_tokens=config.length,
-            topk=config.topk,
+            topk=config.level_size,
             acceptance=config.acceptance,
             disable_by_batch_size=config.disable_by_batch_size,
             draft=draft,
@@ -207,14 +210,14 @@ class SpecDecodeWorker(BaseWorker):
         if config.num_speculative_tokens is None and isinstance(config.length, int):  # The default must fit.
             config = self._config = replace(config, num_speculative_tokens=min(config.length, auto_depth))
         depth = config.length if isinstance(config.length, int) else auto_depth
-        tree_columns = config.topk * depth if config.topk > 1 else target.tree_columns
+        tree_columns = config.level_size * depth if config.level_size > 1 else target.tree_columns
         state_layers = head.state_layers if head else target.state_layers
         longest = deepest_draft(config.length, depth)
         assign_role(target, Role(state_layers=state_layers, tree_columns=tree_columns, max_draft=longest))
         if draft:
             assign_role(draft, Role(is_draft=True, tree_columns=tree_columns, head=head, max_draft=depth))
         for worker in self.workers:
-            if config.topk > 1 and worker.spec.recurrence:
+            if config.level_size > 1 and worker.spec.recurrence:
                 raise InvalidInputError(
                     f"{worker.config.model!r} has recurrent layers, which do not support trees, so topk must be 1"
                 )

@@ -60,6 +60,7 @@ class ProposerTraits:
     max_context: int | None = None  # the most tokens that the main source can read, if it has a limit of its own
     lookahead: int = 0  # how many tokens after a block the main source's KV in that block depends on
     stops_early: bool = False  # the main source obeys `Work.min_confidence`
+    adds_leaves: bool = False  # the main source obeys `Work.node_prices`
     is_recurrent: bool = False  # the main source has a state, so that it resumes only from a snapshot
     # If not 0, the main source drafts to any depth in one pass of this many rows for each sequence. They need cache
     # entries, from that of the last known token on.

@@ -57,6 +57,9 @@ class Work:
     min_confidence: float = 0.0
     prompt_logprobs: bool = False
     draft_follows: bool = False  # whether a draft that follows the target writes its KV for the tokens that are kept
+    # What the first, the second and each further draft token adds to the step's time, counted in the tokens that the
+    # engine would make meanwhile. A chain may take leaves that gain more than that, up to this many nodes in all.
+    node_prices: tuple[float, ...] = ()
 
     @property
     def max_free_draft(self) -> int:
@@ -124,6 +127,12 @@ class WorkResult:
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
     prompt_logprobs: list[TokenLogprobs] | None = None  # of the prompt token after each one computed
     grammar_fault: str | None = None  # with `NO_TOKEN_LEFT`, if the grammar itself failed
+    num_leaves: int = 0  # the draft tokens that stood beside the chain, as other choices
+    accepted_leaves: int = 0  # 1 if the last accepted token was one of those
+
+    @property
+    def width_without_leaves(self) -> int:
+        return self.draft_width - self.num_leaves
 
 
 @dataclass(frozen=True, slots=True)

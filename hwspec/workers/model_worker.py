@@ -73,6 +73,7 @@ class ModelWorker(BaseWorker):
     supports_ranks: bool | None = None
     device_option_names: ClassVar[tuple[str, ...]] = ()  # the keys that `device_options` may have
     quantizations: ClassVar[tuple[str, ...]] = ()  # the values that `quantization` may have
+    kv_cache_dtypes: ClassVar[tuple[str, ...]] = ()  # the same for `kv_cache_dtype`, beside "auto"
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
@@ -88,6 +89,8 @@ class ModelWorker(BaseWorker):
         refuse_unknown(config.device_options, self.device_option_names, f"device_options of {type(self).__name__}")
         if config.quantization not in (None, *self.quantizations):
             raise InvalidInputError(f"{type(self).__name__} does not support quantization={config.quantization!r}")
+        if config.kv_cache_dtype not in ("auto", *self.kv_cache_dtypes):
+            raise InvalidInputError(f"{type(self).__name__} does not support kv_cache_dtype={config.kv_cache_dtype!r}")
         self.config = config
         self.group = Group()
         self.device = torch.device("cpu")

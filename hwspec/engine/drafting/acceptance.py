@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from hwspec.engine.sequence import Sequence
+from hwspec.workers.messages import WorkResult
 
 # The acceptance rate assumed before any draft is seen. Both are high, so that each source gets tried.
 MAIN_PRIOR, FREE_PRIOR = 0.7, 0.8
@@ -71,12 +72,36 @@ class SourceAcceptance:
             tally.fade(decay)
 
 
+class LeafYield:
+    """What leaves have given, in the drafts that could take some."""
+
+    def __init__(self) -> None:
+        self._rejections = Tally()  # of a chain's token; "accepted" if a leaf then was
+        self._leaves = self._drafts = 0.0
+
+    @property
+    def rescue_rate(self) -> float:
+        """The share of rejections at which a leaf was accepted."""
+        return self._rejections.rate(0.0)
+
+    @property
+    def per_draft(self) -> float:
+        return self._leaves / max(self._drafts, 1)
+
+    def add(self, outcome: WorkResult) -> None:
+        self._leaves = ENGINE_DECAY * self._leaves + outcome.num_leaves
+        self._drafts = ENGINE_DECAY * self._drafts + 1
+        if len(outcome.token_ids) - 1 - outcome.accepted_leaves < outcome.width_without_leaves:
+            self._rejections.add(outcome.accepted_leaves, 1, ENGINE_DECAY)
+
+
 class Acceptance:
     """The acceptance rates of a proposer's main source and of each free source."""
 
     def __init__(self, num_free_sources: int) -> None:
         self.main = SourceAcceptance(MAIN_PRIOR)
         self.free = [SourceAcceptance(FREE_PRIOR) for _ in range(num_free_sources)]
+        self.leaves = LeafYield()
 
     @property
     def hopeful_rate(self) -> float:

@@ -16,6 +16,7 @@ class DraftPlan:
         self.depths: dict[Sequence, int] = {}  # the most levels for the main source to propose
         self.free: dict[Sequence, tuple[int, ...]] = {}  # the most tokens for each free source to propose instead
         self.inputs: dict[Sequence, int] = {}  # known tokens for the draft model to compute
+        self.node_prices: dict[Sequence, tuple[float, ...]] = {}  # see `Work`
         self.min_confidence = 0.0
         self.topk = speculation.topk if speculation else 1
         # The cache entries after the known tokens that the main source needs for a draft, however short that is.
@@ -48,6 +49,8 @@ class DraftPlan:
         for sequence in drafting[: logit_rows(self._info.max_num_seqs) // self.topk]:
             if not self._traits.catches_up or self._feed(sequence, sequence.draft_lag):
                 self.depths[sequence] = lengths.depths[sequence]
+                most_nodes = min(share, self._info.max_model_len - sequence.len_bound)
+                self.node_prices[sequence] = lengths.node_prices[:most_nodes]
 
     def add_prefill(self, sequence: Sequence, num_tokens: int) -> None:
         """Let a draft model keep up with the target through a prompt chunk."""

@@ -51,7 +51,7 @@ class Costs:
         # One for each free source, then the main source's. Only those on the host are timed, so the others stay 0.
         self.asking = [AskingCost() for _ in range(self._traits.num_free_sources + 1)]
 
-    def step(self, tokens: int) -> float:
+    def step(self, tokens: float) -> float:
         """A step in which the target computes this many tokens, without the drafting."""
         return self.overhead + float(self.target(tokens))
 
@@ -91,7 +91,7 @@ class Costs:
                 own_passes, own_tokens = self._main_source_work(sequence, work, outcome)
                 passes = max(passes, own_passes)
                 draft_tokens += own_tokens
-                depth = max(depth, outcome.draft_width)
+                depth = max(depth, outcome.width_without_leaves)
         self.target.add(target_tokens, result.seconds - result.draft_seconds)
         if passes:
             main_seconds = result.draft_seconds - sum(result.proposer_seconds[: self._traits.num_free_sources])
@@ -121,6 +121,6 @@ class Costs:
         """The passes that the main source ran for one sequence, and its tokens in them."""
         if not self._traits.has_pass_per_level:
             return 1, 1
-        passes = max(outcome.draft_width // self._topk, 1)
+        passes = max(outcome.width_without_leaves // self._topk, 1)
         known = min(work.num_draft_inputs, len(sequence) - sequence.num_draft_computed)  # `work` has only a bound
         return passes, max(known, 1) + (passes - 1) * self._topk

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwspec.config import MAX_NODES
+from hwspec.engine.drafting.acceptance import LeafYield
 from hwspec.engine.drafting.costs import Costs
 from hwspec.engine.sequence import Sequence
 
@@ -23,6 +25,8 @@ FREE_MARGIN = 0.2
 MIN_GAIN_SHARE = 0.4
 # The most tokens that a level beyond the plan is expected to gain, even when the draft model is confident.
 MAX_EXTRA_GAIN = 0.7
+# No leaf is expected to gain more tokens than this, so no room is kept for one that costs more.
+MAX_LEAF_GAIN = 0.5
 # A pass with this many times the batch's tokens is taken to be limited by arithmetic, and not by memory.
 SATURATION_FACTOR = 4
 # A request may stop long before its max_tokens, so a catch-up must pay for itself within this many tokens.
@@ -36,6 +40,9 @@ class Plan(NamedTuple):
     tokens: float  # from the whole batch
     seconds: float
     draft_seconds: float  # the main source's part of those
+    # What is expected of each sequence that drafts: its leaves, and their part of `tokens`.
+    leaves: float = 0.0
+    leaf_tokens: float = 0.0
 
     @property
     def rate(self) -> float:
@@ -45,7 +52,8 @@ class Plan(NamedTuple):
 class Planner:
     """Plans one step for a batch of `batch_size` decoding sequences, which counts those that cannot draft too."""
 
-    def __init__(self, costs: Costs, batch_size: int, max_depth: int, topk: int) -> None:
+    def __init__(self, costs: Costs, batch_size: int, max_depth: int, topk: int, leaves: LeafYield) -> None:
+        self._leaves = leaves
         self._costs, self._batch_size, self._max_depth, self._topk = costs, batch_size, max_depth, topk
 
     def is_saturated(self, acceptance_rate: float) -> bool:
@@ -78,14 +86,19 @@ class Planner:
         drafted = (levels <= levels[:, None, None]) & (gains > least_gain[:, None, None])  # [candidates, S, levels]
 
         depths = drafted.sum(axis=2)
-        nodes = depths.sum(axis=1) * self._topk
-        tokens = self._batch_size + (drafted * gains).sum(axis=(1, 2))
-        draft_seconds = self._costs.drafting(levels, nodes, np.count_nonzero(depths, axis=1))
-        seconds = self._costs.overhead + self._costs.target(self._batch_size + nodes, optimistic) + draft_seconds
-        best = (tokens / np.maximum(seconds, 1e-9)).argmax()
+        nodes, drafting = depths.sum(axis=1) * self._topk, (depths > 0).sum(axis=1)
+        draft_seconds = self._costs.drafting(levels, nodes, drafting)
+        # Each candidate stands in row 0 as it is, and in row 1 with leaves. Those gain where a chain is rejected.
+        leaves = np.array([[0.0], [self._leaves.per_draft]])
+        leaf_tokens = np.array([[0.0], [self._leaves.rescue_rate]]) * (1 - rates**depths).sum(axis=1)
+        tokens = self._batch_size + (drafted * gains).sum(axis=(1, 2)) + leaf_tokens
+        target_seconds = self._costs.target(self._batch_size + nodes + leaves * drafting, optimistic)
+        seconds = self._costs.overhead + target_seconds + draft_seconds
+        row, column = best = divmod(int((tokens / np.maximum(seconds, 1e-9)).argmax()), len(levels))
         if tokens[best] * plain.seconds <= plain.tokens * seconds[best]:
             return plain
-        return Plan(depths[best], tokens[best], seconds[best], draft_seconds[best])
+        each = leaves[row, 0], leaf_tokens[best] / drafting[column]
+        return Plan(depths[column], tokens[best], seconds[best], draft_seconds[column], *each)
 
     def saving(self, plan: Plan) -> float:
         """The seconds for each token that a plan saves over plain decoding, less the margin. It may be negative."""
@@ -104,6 +117,15 @@ class Planner:
         # One more level gains the chain's confidence times the acceptance rate, and that must cover its price.
         return extra, float(prices.mean() / acceptance_rate) if len(prices) else 0.0
 
+    def node_prices(self, plan: Plan) -> tuple[float, ...]:
+        """`Work.node_prices`, if every sequence that drafts took as many nodes. A plain plan's are for one probe."""
+        drafting = max(np.count_nonzero(plan.depths), 1)
+        seconds = self._costs.target(self._batch_size + drafting * np.arange(MAX_NODES + 1), optimistic=True)
+        prices = (plan.rate / drafting * (seconds[1:] - seconds[:-1])).tolist()
+        # The first node is the chain's, whatever it costs.
+        count = next((node for node in range(1, MAX_NODES) if prices[node] > MAX_LEAF_GAIN), MAX_NODES)
+        return tuple(prices[:count]) if count > 1 else ()
+
     def free_lengths(
         self,
         plan: Plan,
@@ -120,15 +142,17 @@ class Planner:
         lengths = np.arange(1, limits.max() + 1)
         main_depths = main_depths[:, None]
         given_up = (main_rates[:, None] ** lengths * (lengths <= main_depths)).sum(axis=1, keepdims=True)
+        given_up += plan.leaf_tokens * (main_depths > 0)
         tokens = plan.tokens - given_up + (rates[:, None] ** lengths).cumsum(axis=1)  # [S, lengths]
         tokens *= lengths <= limits[:, None]
 
         costs, nodes = self._costs, int(plan.depths.sum())
-        sizes = self._batch_size + nodes - main_depths + lengths
+        planned_size = self._batch_size + nodes + plan.leaves * np.count_nonzero(plan.depths)
+        sizes = planned_size - main_depths - plan.leaves * (main_depths > 0) + lengths
         others_draft = main_depths < nodes
         outside_target = costs.overhead + costs.asking[source].per_draft + plan.draft_seconds * others_draft
         timed, optimistic = costs.target(sizes), costs.target(sizes, optimistic=True)
-        planned_rate = plan.tokens / (costs.step(self._batch_size + nodes) + plan.draft_seconds)
+        planned_rate = plan.tokens / (costs.step(planned_size) + plan.draft_seconds)
         beats_plan = ((tokens - FREE_MARGIN) > planned_rate * (timed + outside_target)).any(axis=1)
         # Trying a new size risks the whole batch's time, so each sequence gets only its share of the discount.
         seconds = timed + (optimistic - timed) / self._batch_size + outside_target

@@ -26,6 +26,7 @@ class Lengths:
     depths: BySequence = field(default_factory=dict)  # levels from the main source
     free: dict[Sequence, tuple[int, ...]] = field(default_factory=dict)  # tokens from each free source in their place
     min_confidence: float = 0.0  # see `Work`
+    node_prices: tuple[float, ...] = ()  # the same
 
 
 class LengthPolicy(Protocol):
@@ -85,15 +86,16 @@ class AutoLength:
         plan, depths = self._plan_main_source(planner, limits)
         free = self._plan_free_sources(planner, plan, depths, free_limits)
         if not plan.depths.any():
-            probed = self._prober.choose(limits, batch_size)
-            return Lengths({} if probed is None else {probed: 1}, free)
+            if (probed := self._prober.choose(limits, batch_size)) is None:
+                return Lengths({}, free)
+            return Lengths({probed: 1}, free, node_prices=self._node_prices(planner, plan))
         if not self._traits.stops_early:
             return Lengths(depths, free)
         extra, min_confidence = planner.early_stopping(plan, self._acceptance.main.rate)
         greatest_depth = int(plan.depths.max())
         deepest = [sequence for sequence, depth in depths.items() if depth == greatest_depth]
         depths |= {sequence: min(depths[sequence] + extra, limits[sequence]) for sequence in deepest}
-        return Lengths(depths, free, min_confidence)
+        return Lengths(depths, free, min_confidence, self._node_prices(planner, plan))
 
     def wants_prompt(self, sequence: Sequence, batch_size: int) -> bool:
         if not self._costs.draft:
@@ -106,16 +108,21 @@ class AutoLength:
         self, sequences: list[Sequence], work: tuple[Work, ...], result: StepResult, waited: float | None
     ) -> None:
         self._acceptance.start_step()
-        for sequence, outcome in zip(sequences, result.results, strict=True):
+        for sequence, item, outcome in zip(sequences, work, result.results, strict=True):
             level_size = self._topk if outcome.free_source is None else 1
-            accepted, depth = len(outcome.token_ids) - 1, outcome.draft_width // level_size
-            self._acceptance.record(sequence, outcome.free_source, accepted, depth)
+            accepted = len(outcome.token_ids) - 1 - outcome.accepted_leaves
+            self._acceptance.record(sequence, outcome.free_source, accepted, outcome.width_without_leaves // level_size)
+            if item.node_prices and outcome.free_source is None:
+                self._acceptance.leaves.add(outcome)
         self._costs.record(zip(sequences, work, result.results, strict=True), result)
         if waited is not None:
             self._costs.record_wait(waited, result)
 
     def _planner(self, batch_size: int) -> Planner:
-        return Planner(self._costs, batch_size, self._traits.max_depth, self._topk)
+        return Planner(self._costs, batch_size, self._traits.max_depth, self._topk, self._acceptance.leaves)
+
+    def _node_prices(self, planner: Planner, plan: Plan) -> tuple[float, ...]:
+        return planner.node_prices(plan) if self._traits.adds_leaves else ()
 
     def _plan_main_source(self, planner: Planner, limits: BySequence) -> tuple[Plan, BySequence]:
         """The plan, and its depths by sequence."""

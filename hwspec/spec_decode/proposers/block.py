@@ -78,7 +78,7 @@ class BlockSource(DraftSource):
         for first in range(0, depth, at_once):
             for prediction in self._predict(slots, blocks, range(first, min(first + at_once, depth))):
                 self._draft_level(batch, slots, stages, blocks, prediction)
-        return self._builder.draft()
+        return self._builder.draft(slots)
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
         """Cache the states of the tokens that the target has kept."""

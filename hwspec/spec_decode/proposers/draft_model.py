@@ -65,7 +65,7 @@ class DraftModelSource(DraftSource):
         while len(active := builder.rows_reaching(level)):
             self._draft_level(batch, slots, stages, level, active, above)
             above, level = active, level + 1
-        return builder.draft() if len(above) else None
+        return builder.draft(slots) if len(above) else None
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
         """Keep the KV of the accepted path, and forget the rest."""

@@ -50,6 +50,14 @@ class Lineup:
         """Whether n-gram lookup goes before the model, although the user did not ask for it."""
         return self.draft is not None and not self.config.learns_suffixes and self._may_shorten_chains
 
+    @property
+    def adds_leaves(self) -> bool:
+        """Only the target sees leaves, so the draft's backend needs no trees. An explicit `topk` rules them out."""
+        if self.draft is None or self.config.topk is not None or not self._may_shorten_chains:
+            return False
+        # A recurrent draft could not step back to the level of an accepted leaf.
+        return self.target.capabilities.trees and not (self.target.spec.recurrence or self.draft.spec.recurrence)
+
     def traits(self) -> ProposerTraits:
         length, has_model = self.config.length, self.draft is not None
         auto_depth = self.alignment.auto_depth if self.alignment else MAX_MODEL_DEPTH if has_model else MAX_AUTO_TOKENS
@@ -67,6 +75,7 @@ class Lineup:
             lookahead=int(self.alignment is not None and self.alignment.shifted),
             # Ending a chain early reads values and changes its length, as a lookup before the model does.
             stops_early=has_model and self._may_shorten_chains,
+            adds_leaves=self.adds_leaves,
             is_recurrent=self.draft is not None and self.draft.spec.recurrence is not None,
             block_rows=self.alignment.block_rows if self.alignment else 0,
             listens=has_suffix or any(isinstance(proposer, Proposer) for proposer in self.proposers),
@@ -74,7 +83,7 @@ class Lineup:
 
     def source(self, proposing_ranks: int) -> DraftSource:
         """The one source that this rank's step calls, when the first `proposing_ranks` ranks hold the model."""
-        group, topk = self.target.group, self.config.topk
+        group, topk = self.target.group, self.config.level_size
         on_host, main = self._sources()
         lookups: list[DraftSource] = [NgramSource(STRONG_MATCH)] if self.looks_up else []
         if proposing_ranks == 1:  # Otherwise each rank looks up for itself, and only rank 0 knows the grammars.
@@ -94,7 +103,7 @@ class Lineup:
     def _may_shorten_chains(self) -> bool:
         """That means reading values, which is free only on the host. And a fixed length must be kept."""
         on_host = Slots.would_be_on_host(self.target.state_device, replayer_of(self.target))
-        return self.config.length == "auto" and self.config.topk == 1 and on_host
+        return self.config.length == "auto" and self.config.level_size == 1 and on_host
 
     @property
     def _num_free_proposers(self) -> int:
@@ -129,6 +138,6 @@ class Lineup:
 
     def _builder(self, draft: ModelWorker) -> DraftBuilder:
         rows, device = self.target.max_num_seqs, self.target.state_device
-        if self.config.topk == 1:
+        if self.config.level_size == 1:
             return ChainBuilder(rows, device, draft.group, ACCEPTANCES[self.config.acceptance])
-        return TreeBuilder(rows, device, draft.group, self.config.topk, self.traits().max_depth)
+        return TreeBuilder(rows, device, draft.group, self.config.level_size, self.traits().max_depth)

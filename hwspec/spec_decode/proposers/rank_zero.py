@@ -13,6 +13,7 @@ from hwspec.ops.group import Group
 from hwspec.workers.messages import SequenceEvent
 from hwspec.workers.step.drafts import Batch, Draft, DraftSource, TargetPass
 from hwspec.workers.step.indices import spread
+from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.slots import Slots
 from hwspec.workers.step.tree import Tree
 
@@ -35,12 +36,15 @@ class RankZeroSource(DraftSource):
         draft = self._inner.propose(batch, slots) if self._inner else None
         # The other ranks know only the caps, so those give the message its size.
         caps = np.maximum(batch.max_draft, batch.max_free.max(axis=1, initial=0))
+        caps = np.maximum(caps, np.isfinite(batch.node_prices).sum(axis=1))
         if not caps.any():
             return None
         owner, offset = spread(caps)
         index = slots.upload(zeros=np.zeros_like(caps), slot=batch.slot[owner], offset=offset)
         draft = draft or Draft(caps, counts=index.zeros)
         places = index.slot, slots.lengths[index.slot] + index.offset
+        if batch.node_prices.size:
+            return self._broadcast_with_leaves(draft, slots, places, int(caps.max()))
         if self._topk == 1:
             counts, slots.tokens[places] = self._broadcast(draft.counts, slots.tokens[places])
             widths = counts.cpu().numpy() if slots.on_host or self._reads_back or batch.max_free.any() else caps
@@ -56,6 +60,14 @@ class RankZeroSource(DraftSource):
 
     def take_proposer_seconds(self) -> tuple[float, ...]:
         return self._inner.take_proposer_seconds() if self._inner else ()
+
+    def _broadcast_with_leaves(self, draft: Draft, slots: Slots, places: tuple[Tensor, Tensor], width: int) -> Draft:
+        own = torch.from_numpy((draft.leaves or Leaves.none(len(draft.widths), 0)).widened(width).levels)
+        counts, slots.tokens[places], levels = self._broadcast(draft.counts, slots.tokens[places], own)
+        num_leaves = Leaves(levels.numpy()).counts
+        widths = counts.numpy() + num_leaves
+        leaves = Leaves(levels.numpy()[:, : widths.max()]) if num_leaves.any() else None
+        return replace(draft, widths=widths, counts=counts, leaves=leaves)
 
     def _broadcast(self, *tensors: Tensor) -> list[Tensor]:
         message = self._group.broadcast(torch.cat([tensor.flatten() for tensor in tensors]))

@@ -12,7 +12,8 @@ from torch import Tensor
 from hwspec.ops.group import Group
 from hwspec.sampling.sampler import Rows, Stage
 from hwspec.spec_decode.acceptance import Acceptance
-from hwspec.spec_decode.proposers.chances import confidence, likely_children
+from hwspec.spec_decode.proposers.chances import RankedChoices, likely_children
+from hwspec.spec_decode.proposers.runners_up import RunnersUp
 from hwspec.workers.step.drafts import NONE, Batch, Draft, DraftProbs
 from hwspec.workers.step.indices import run_starts
 from hwspec.workers.step.slots import Slots
@@ -72,11 +73,11 @@ class DraftBuilder(Protocol):
     def tree(self, shape: LevelShape, batch_rows: Tensor) -> Tree | None:
         """The levels above this one, in these rows. None for a chain."""
 
-    def draft(self) -> Draft: ...
+    def draft(self, slots: Slots) -> Draft: ...
 
 
 class ChainBuilder:
-    """One token on each level: the one that the draft model would decode."""
+    """One token on each level: the one that the draft model would decode. Given prices for them, it adds leaves."""
 
     topk = 1
 
@@ -92,7 +93,9 @@ class ChainBuilder:
         self._widths, self._min_confidence = batch.max_draft.copy(), batch.min_confidence
         self._counts.zero_()
         # The chance that each chain is accepted whole. Ending a chain by it means reading it, so only the host does.
-        self._confidence = np.ones(len(batch.slot)) if slots.on_host and batch.min_confidence.any() else None
+        weighs = slots.on_host and (batch.min_confidence.any() or batch.node_prices.size)
+        self._confidence = np.ones(len(batch.slot)) if weighs else None
+        self._runners_up = RunnersUp(batch, self._group) if weighs and batch.node_prices.size else None
         self._probs: DraftProbs | None = None
         if self._acceptance.needs_probs and Stage.NOISE in slots.sampler.stages(batch.slot[self._widths > 0]):
             values = torch.empty(int(self._widths.sum()), slots.sampler.vocab_size, device=self._counts.device)
@@ -123,9 +126,11 @@ class ChainBuilder:
     def tree(self, shape: LevelShape, batch_rows: Tensor) -> None:
         return None
 
-    def draft(self) -> Draft:
+    def draft(self, slots: Slots) -> Draft:
         probs, self._probs = self._probs, None  # they are large, and must not outlive the step
-        return Draft(self._widths, self._counts[: len(self._widths)], probs)
+        lengths, counts = self._widths, self._counts[: len(self._widths)]
+        leaves = self._runners_up and self._runners_up.add_leaves(slots, lengths, counts.numpy() == lengths)
+        return Draft(lengths + leaves.counts if leaves else lengths, counts, probs, leaves=leaves)
 
     def _end_unsure_chains(self, slots: Slots, level: Level, tokens: Tensor) -> Tensor:
         """Make this the last level of each chain that falls below its `min_confidence`. Returns rank 0's tokens.
@@ -134,9 +139,11 @@ class ChainBuilder:
         """
         assert self._confidence is not None
         active = level.batch_rows.numpy()
-        own = level.confidence
-        chances = confidence(slots.sampler, level.scores, level.rows, tokens) if own is None else own.nan_to_num()
-        self._confidence[active] *= chances.numpy()
+        choices = RankedChoices(slots.sampler, level.scores, level.rows, tokens)
+        chances = choices.confidence() if level.confidence is None else level.confidence.nan_to_num().numpy()
+        if self._runners_up:
+            self._runners_up.note(level.index.numpy()[0], active, choices, self._confidence[active] * (1 - chances))
+        self._confidence[active] *= chances
         ends = torch.from_numpy(self._confidence[active] < self._min_confidence[active])
         tokens, ends = self._group.broadcast(torch.stack((tokens, ends)))
         self._widths[active[ends.numpy() > 0]] = level.index.numpy()[0] + 1
@@ -184,7 +191,7 @@ class TreeBuilder:
         nodes = batch_rows, slice(shape.first_node)
         return Tree(self.topk, self._parents[nodes], self._valid[nodes])
 
-    def draft(self) -> Draft:
+    def draft(self, slots: Slots) -> Draft:
         nodes = slice(len(self._widths)), slice(int(self._widths.max()))
         tree = Tree(self.topk, self._parents[nodes], self._valid[nodes])
         return Draft(self._widths, tree.valid.sum(dim=1), tree=tree)

@@ -29,9 +29,10 @@ class StackedSource(DraftSource):
     def propose(self, batch: Batch, slots: Slots) -> Draft | None:
         drafts, served_by = [], np.full_like(batch.slot, NONE)
         alone = replace(batch, max_free=batch.max_free[:, :0])
+        chains_only = replace(alone, node_prices=batch.node_prices[:, :0])
         for index, caps in enumerate(batch.max_free.T):
             caps = caps * (served_by == NONE)
-            if caps.any() and (draft := self._free[index].propose(replace(alone, max_draft=caps), slots)):
+            if caps.any() and (draft := self._free[index].propose(replace(chains_only, max_draft=caps), slots)):
                 served_by[draft.widths > 0] = index
                 drafts.append(draft)
 
@@ -43,7 +44,8 @@ class StackedSource(DraftSource):
         for draft in drafts:  # No two have tokens for the same row.
             merged = replace(merged, widths=merged.widths + draft.widths, counts=merged.counts + draft.counts)
         tree = merged.tree and merged.tree.with_chains(merged.widths * ~left, slots)
-        return replace(merged, tree=tree, free_source=served_by)
+        leaves = merged.leaves and merged.leaves.widened(int(merged.widths.max()))
+        return replace(merged, tree=tree, leaves=leaves, free_source=served_by)
 
     def observe(self, batch: Batch, slots: Slots, target_pass: TargetPass) -> None:
         if self._main:

@@ -52,8 +52,16 @@ class KernelOps(Ops):
     model_features = (*DENSE_FEATURES, *EXPERT_FEATURES, *RECURRENT_FEATURES, "block_attention")
 
     def __init__(
-        self, dtype: torch.dtype, *, quantization: str | None, num_threads: int, instruction_set: str | None = None
+        self,
+        dtype: torch.dtype,
+        *,
+        quantization: str | None,
+        num_threads: int,
+        instruction_set: str | None = None,
+        compress_weights: bool | None = None,
+        int8_cache: bool = False,
     ) -> None:
+        """`compress_weights` keeps bfloat16 in 12 bits, with the same results. None does so where that is faster."""
         if dtype not in _FORMATS:
             raise ValueError(f"the CPU kernels take float32, bfloat16 or float16, not {dtype}")
         if quantization not in (None, *QUANTIZATIONS):
@@ -62,7 +70,9 @@ class KernelOps(Ops):
         self.native_device = open_device(num_threads, instruction_set)
         self.num_threads = num_threads
         self.instruction_set = instruction_set or instruction_sets()[0]
-        self._format = quantization or _FORMATS[dtype]
+        self.int8_cache = int8_cache
+        compresses = self.native_device.codes_weights if compress_weights is None else compress_weights
+        self._format = quantization or ("coded" if compresses and dtype == torch.bfloat16 else _FORMATS[dtype])
 
     @contextmanager
     def diverted(self, launch: Launch) -> Iterator[None]:
@@ -119,17 +129,13 @@ class KernelOps(Ops):
         return weight.detach().to(self.device, torch.float32, copy=True).contiguous()
 
     def new_cache(self, num_blocks: int, block_size: int, heads: Heads) -> Tensor:
-        # The kernels read each [block_size, head_dim] of keys as its transpose.
-        shape = (num_blocks, heads.num_kv_heads, 2, block_size, heads.head_dim)
-        return lazy_tensor(shape, self.dtype, "a cache")
+        # csrc/cache_blocks.h has the layout within each [block_size, entry size].
+        entry_size = native.int8_entry_bytes(heads.head_dim) if self.int8_cache else heads.head_dim
+        shape = (num_blocks, heads.num_kv_heads, 2, block_size, entry_size)
+        return lazy_tensor(shape, torch.int8 if self.int8_cache else self.dtype, "a cache")
 
     def move_kv(self, cache: Tensor, sources: Tensor, destinations: Tensor) -> None:
-        blocks, heads, _, size, dim = cache.shape
-        memory = as_array(cache)  # NumPy indexes a few rows several times faster than torch
-        keys, values = memory.reshape(blocks, heads, 2, dim, size)[:, :, 0].swapaxes(2, 3), memory[:, :, 1]
-        (read, read_offsets), (written, offsets) = (divmod(rows.numpy(), size) for rows in (sources, destinations))
-        for part in (keys, values):
-            part[written, :, offsets] = part[read, :, read_offsets]
+        native.move_kv(as_array(cache), sources.tolist(), destinations.tolist())
 
     def recurrent_row_bytes(self, shape: RecurrenceShape, max_unsettled: int) -> int:
         return 4 * native.recurrent_row_size(native_shape(shape), max_unsettled)

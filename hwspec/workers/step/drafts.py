@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hwspec.sampling.sampler import Rows, Sampler
 from hwspec.workers.messages import SequenceEvent, Work
+from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.slots import Slots
 from hwspec.workers.step.tree import Tree
 
@@ -30,13 +31,16 @@ class Batch:
     min_confidence: np.ndarray
     draft_follows: np.ndarray
     max_free: np.ndarray  # [B, free sources], with no columns in a step that asks none of them
+    node_prices: np.ndarray  # [B, nodes], infinite past a row's last; with no columns in a step without leaves
 
     @classmethod
     def of(cls, work: Sequence[Work]) -> Batch:
-        names = [field.name for field in fields(cls) if field.name != "max_free"]
-        unasked = (0,) * max(len(item.max_free) for item in work)
-        max_free = np.array([item.max_free or unasked for item in work], dtype=np.int64)
-        return cls(**{name: np.array([getattr(item, name) for item in work]) for name in names}, max_free=max_free)
+        names = [field.name for field in fields(cls) if field.name not in ("max_free", "node_prices")]
+        return cls(
+            **{name: np.array([getattr(item, name) for item in work]) for name in names},
+            max_free=_padded([item.max_free for item in work], 0),
+            node_prices=_padded([item.node_prices for item in work], np.inf),
+        )
 
     @property
     def starts(self) -> np.ndarray:
@@ -47,6 +51,11 @@ class Batch:
     def speculates(self) -> bool:
         """False for a plain step, which proposes nothing."""
         return bool((self.num_draft_inputs | self.max_draft).any() or self.max_free.any())
+
+
+def _padded(rows: Sequence[tuple[float, ...]], padding: float) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.array([row + (padding,) * (width - len(row)) for row in rows], dtype=type(padding))
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,7 @@ class Draft:
     probs: DraftProbs | None = None  # None if no token was drawn at random, or the acceptance rule has no use for them
     tree: Tree | None = None
     free_source: np.ndarray | None = None  # [B] host; which free source gave each row's draft, or NONE
+    leaves: Leaves | None = None  # after some chains. `widths` counts them, and `counts` does not.
 
     def level_sizes(self) -> np.ndarray:
         """[B] host: the tokens on each level of each row. A free source's draft is a chain, also among trees."""

@@ -19,7 +19,7 @@ class ResultTensors:
     """What a step leaves on the device for the driver. N is the number of tokens that the target chose."""
 
     accepted: Tensor  # [B] draft tokens
-    drafted: Tensor  # [B] real draft tokens
+    drafted: Tensor  # [B] real draft tokens, without leaves
     draft_computed: Tensor  # [B]
     tokens: Tensor  # [N] packed
     logprobs: LogprobRows | None  # of `tokens`
@@ -52,6 +52,8 @@ class PendingResult:
     sequences: Sequence[Admit]  # [B]
     num_scored: Sequence[int]  # [B] rows of the packed tokens and logprobs
     num_prompt_rows: Sequence[int]  # [B] rows of the packed prompt logprobs
+    num_leaves: Sequence[int]  # [B]
+    accepted_leaves: Sequence[int]  # [B]
     free_sources: Sequence[int | None]  # [B]
     grammar_faults: Sequence[str | None]  # [B] of any place that was scored
     proposer_seconds: tuple[float, ...]
@@ -77,7 +79,9 @@ class PendingResult:
                     sequence_id=sequence.sequence_id,
                     token_ids=tokens[kept],
                     draft_width=max(self.num_scored[index] - 1, 0),
-                    num_drafted=drafted[index],
+                    num_drafted=drafted[index] + self.num_leaves[index],
+                    num_leaves=self.num_leaves[index],
+                    accepted_leaves=self.accepted_leaves[index],
                     free_source=self.free_sources[index],
                     num_draft_computed=draft_computed[index],
                     logprobs=logprobs,

@@ -122,10 +122,13 @@ class StepRunner:
             prompt_logprobs=prompt_logprobs,
         )
         stopwatch.mark()
+        no_leaves = [0] * len(work)
         return PendingResult(
             sequences=[slots.admitted[item.slot] for item in work],
             num_scored=(batch.samples * (draft.widths + 1 if draft else 1)).tolist(),
             num_prompt_rows=num_prompt_rows,
+            num_leaves=draft.leaves.counts.tolist() if draft and draft.leaves else no_leaves,
+            accepted_leaves=no_leaves if scored.accepted_leaves is None else scored.accepted_leaves.tolist(),
             free_sources=_free_sources(draft, len(work)),
             grammar_faults=[
                 cursor.fault if cursor else None for cursor in map(slots.sampler.cursors.get, batch.slot.tolist())

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from hwspec.ops.window import Window
 from hwspec.sampling.logprobs import LogprobRows, compute_logprobs
-from hwspec.sampling.sampler import Rows, Stage
+from hwspec.sampling.sampler import READS_HISTORY, Rows, Stage
 from hwspec.workers.messages import Work
 from hwspec.workers.step.drafts import NONE, AcceptanceRule, Batch, Candidates, TargetPass
 from hwspec.workers.step.indices import Arrays, Indices, spread
+from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.model import StepModel, logits_at
 from hwspec.workers.step.slots import Slots
 from hwspec.workers.step.tree import Tree
@@ -30,6 +31,7 @@ class Scored(NamedTuple):
     tokens: Tensor  # [N] device; 1 + the draft's width for each row, and none within a prompt
     logprobs: LogprobRows | None  # of `tokens`, if any request asks for them
     accepted: Tensor  # [B] device; a row's output is its first `accepted + 1` tokens
+    accepted_leaves: np.ndarray | None = None  # [B] host; 1 where the last accepted token was a leaf
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ class Scorer:
         most = max((count for count in asked if count is not None), default=None)
         return ScoringShape(self._slots.sampler.stages(sampling), most)
 
-    def score(self, shape: ScoringShape, given: Indices, window: Window, hidden: Tensor, tree: Tree | None) -> Scored:
-        """Choose a token at every place, and accept each chain as far as it agrees. A tree is verified afterwards.
+    def score(
+        self, shape: ScoringShape, given: Indices, window: Window, hidden: Tensor, tree: Tree | Leaves | None
+    ) -> Scored:
+        """Choose a token at every place, and accept each chain as far as it agrees. Branches are verified later.
 
         It is given `place_arrays`. With chains it is given their `counts` too, and any `probs` and `first_prob`.
         """
@@ -94,9 +98,9 @@ class Scorer:
         parts = self._logits_in_parts(target_pass.hidden, index.window_row)
         return counts, _join([compute_logprobs(logits, following[part], top) for part, logits in parts])
 
-    def _sampler_rows(self, stages: Stage, given: Indices, window: Window, tree: Tree | None) -> Rows:
+    def _sampler_rows(self, stages: Stage, given: Indices, window: Window, tree: Tree | Leaves | None) -> Rows:
         rows = Rows(stages, window.max_context_len, given.place_slot, window.positions[given.place_row] + 1)
-        if tree is None:
+        if tree is None or not stages & READS_HISTORY:
             return rows
         # Penalties must count a node's ancestors, and not the other nodes that stand before it in the slot.
         node = (given.place_depth - 1).clamp(min=0)

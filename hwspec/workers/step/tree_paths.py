@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hwspec.sampling.logprobs import LogprobRows
 from hwspec.workers.step.indices import Arrays, Indices, spread
+from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.model import StepModel
 from hwspec.workers.step.scoring import Scored
 from hwspec.workers.step.slots import Slots
@@ -44,7 +45,32 @@ def keep_accepted_paths(
     target: StepModel, slots: Slots, given: Indices, tree: Tree, scored: Scored
 ) -> tuple[Scored, Reordering]:
     """Find each tree's accepted path, and put it first: in the slots' tokens, the target's cache and the results."""
-    accepted, moves = _find_paths(slots, given, tree, scored)
+    return _put_first(target, slots, given, scored, *_find_paths(slots, given, tree, scored))
+
+
+def keep_accepted_leaves(
+    target: StepModel, slots: Slots, given: Indices, leaves: Leaves, scored: Scored
+) -> tuple[Scored, Reordering | None]:
+    """Where the target rejected a chain's token for one of that level's leaves, the leaf takes its place."""
+    accepted, first_scored = scored.accepted.numpy(), given.first_scored.numpy()
+    rows, nodes = np.nonzero(leaves.is_leaf & (leaves.levels == accepted[:, None]))
+    slot, levels = given.slot.numpy()[rows], accepted[rows]
+    known = slots.lengths.numpy()[slot]
+    is_chosen = slots.tokens.numpy()[slot, known + nodes] == scored.tokens.numpy()[first_scored[rows] + levels]
+    if not is_chosen.any():
+        return scored, None
+    rows, slot, known, nodes, levels = (column[is_chosen] for column in (rows, slot, known, nodes, levels))
+    # The draft has the rejected token's KV there, and never computed the leaf's.
+    np.minimum.at(slots.draft_computed.numpy(), slot, known + levels)
+    has_leaf = np.bincount(rows, minlength=len(accepted))
+    moves = _Moves(*map(torch.from_numpy, (slot, first_scored[rows] + 1, nodes, levels)))
+    scored, reordering = _put_first(target, slots, given, scored, torch.from_numpy(accepted + has_leaf), moves)
+    return scored._replace(accepted_leaves=has_leaf), Reordering(reordering.order, None)
+
+
+def _put_first(
+    target: StepModel, slots: Slots, given: Indices, scored: Scored, accepted: Tensor, moves: _Moves
+) -> tuple[Scored, Reordering]:
     order = torch.arange(len(scored.tokens), device=accepted.device)
     cache_moves = None
     if len(moves.node):

@@ -12,11 +12,12 @@ from torch import Tensor
 from hwspec.sampling.sampler import NEEDS_HOST
 from hwspec.workers.step.drafts import Batch, Draft
 from hwspec.workers.step.indices import Arrays, Indices, run_starts
+from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.model import StepModel
 from hwspec.workers.step.scoring import Scored, Scorer, ScoringShape, place_arrays
 from hwspec.workers.step.slots import Slots, WindowShape, window_arrays, with_recurrent_rows
 from hwspec.workers.step.tree import Tree, node_arrays
-from hwspec.workers.step.tree_paths import Reordering, keep_accepted_paths, path_arrays
+from hwspec.workers.step.tree_paths import Reordering, keep_accepted_leaves, keep_accepted_paths, path_arrays
 
 
 class Verified(NamedTuple):
@@ -26,7 +27,7 @@ class Verified(NamedTuple):
     starts: Tensor  # [B] the position of each row's first token
     hidden: Tensor  # [T, any width] what `forward` returned
     scored: Scored
-    reordering: Reordering | None  # if the draft was a tree
+    reordering: Reordering | None  # if the draft was a tree, or a leaf was accepted
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Verifier:
             WindowShape.of(widths, context),
             self._scorer.shape(batch),
             topk=tree.topk if tree else 1,
-            tree_columns=int(draft_widths.max()) if tree else 0,
+            tree_columns=int(draft_widths.max()) if tree or (draft and draft.leaves) else 0,
         )
         first_scored = run_starts(batch.samples * (draft_widths + 1))
         arrays = {
@@ -70,18 +71,27 @@ class Verifier:
         window = slots.window_from(starts, shape.window, given)
         if self._target.spec.recurrence:
             window = with_recurrent_rows(window, given.slot, starts + given.num_tokens)
-        tree = Tree(shape.topk, given.parents, given.valid, given.get("is_chain")) if shape.topk > 1 else None
-        if tree:
+        if tree := _branches(shape, given):
             window = tree.apply_to(window, shape.tree_columns, given)
         hidden = torch.as_tensor(self._target.forward(window))
         scored, reordering = self._scorer.score(shape.scoring, given, window, hidden, tree), None
-        if tree:
+        if isinstance(tree, Tree):
             scored, reordering = keep_accepted_paths(self._target, slots, given, tree, scored)
+        elif tree:
+            scored, reordering = keep_accepted_leaves(self._target, slots, given, tree, scored)
         _advance(slots, given, scored)
         return Verified(given.slot, starts, hidden, scored, reordering)
 
 
+def _branches(shape: _Shape, given: Indices) -> Tree | Leaves | None:
+    if shape.topk > 1:
+        return Tree(shape.topk, given.parents, given.valid, given.get("is_chain"))
+    return Leaves(given.node_levels.numpy()) if shape.tree_columns else None
+
+
 def _draft_arrays(draft: Draft, widths: np.ndarray, first_scored: np.ndarray) -> Arrays:
+    if draft.leaves:
+        return {**node_arrays(widths, draft.widths, np.ones_like(widths)), "first_scored": first_scored}
     if draft.tree is None:
         return {"first_prob": draft.probs.first} if draft.probs else {}
     sizes = draft.level_sizes()
@@ -90,6 +100,8 @@ def _draft_arrays(draft: Draft, widths: np.ndarray, first_scored: np.ndarray) ->
 
 
 def _draft_tensors(draft: Draft) -> dict[str, Tensor]:
+    if draft.leaves:
+        return {"counts": draft.counts, "node_levels": torch.from_numpy(draft.leaves.levels)}
     if (tree := draft.tree) is None:
         return {"counts": draft.counts} | ({"probs": draft.probs.values} if draft.probs else {})
     return {"parents": tree.parents, "valid": tree.valid} | (

@@ -158,7 +158,8 @@ def test_int4_keeps_weights_that_it_can_hold_exactly(instruction_set):
 @every_format
 def test_matrix_bytes_is_what_a_matrix_takes(instruction_set, dtype, quantization):
     ops = make_ops(instruction_set, dtype, quantization)
-    assert ops.matrix_bytes(103, 24) == ops.matrix(torch.zeros(103, 24)).nbytes
+    weight = torch.arange(-103.0 * 12, 103 * 12).view(103, 24).div(64).exp2()  # too varied to compress
+    assert ops.matrix_bytes(103, 24) == ops.matrix(weight).nbytes
     assert ops.matrix_bytes(64, 96) == 64 * 96 * {"int8": 34 / 32, "int4": 18 / 32, None: dtype.itemsize}[quantization]
 
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "cache_blocks.h"
 #include "machine.h"
 #include "pool.h"
 
@@ -59,6 +60,14 @@ Type type_of(const py::array& array) {
     if (array.dtype().equal(py::dtype::of<std::int16_t>())) return Type::bfloat16;
     require(array.dtype().equal(py::dtype("float16")), "weights and caches must be float32, bfloat16 or float16");
     return Type::float16;
+}
+
+Cache checked_cache(const py::array& cache, Index num_kv_heads, Index head_dim) {
+    const Type type = cache.dtype().equal(py::dtype::of<std::int8_t>()) ? Type::int8 : type_of(cache);
+    const Index entry_size = entry_bytes(type, head_dim) / element_bytes(type);
+    void* data = checked_data(cache, cache.dtype(), "the cache", {kAny, num_kv_heads, 2, kAny, entry_size});
+    require(cache.shape(3) > 0, "the block size must be positive");
+    return {type, cache.shape(3), data};
 }
 
 Device::Device(const std::string& instruction_set, int threads) : kernels(nullptr), threads(threads) {

@@ -34,6 +34,9 @@ T* data_of(const py::array& array, const char* name, std::initializer_list<Index
 // The element type of a weight or a cache. NumPy has no bfloat16, so that comes as int16.
 Type type_of(const py::array& array);
 
+// One layer's KV cache, which may also be int8.
+Cache checked_cache(const py::array& cache, Index num_kv_heads, Index head_dim);
+
 // An instruction set, a number of threads and the memory for one model's matrices.
 struct Device {
     Device(const std::string& instruction_set, int threads);
@@ -41,6 +44,7 @@ struct Device {
     const Kernels* kernels;
     int threads;
     Arena arena;
+    Index bytes_saved = 0;  // by coding, over all matrices so far
 };
 
 // A consistent copy of a window: no other thread can change it between the checks and the kernels.

@@ -7,10 +7,16 @@ namespace hwspec {
 
 using Index = std::int64_t;
 
-enum class Type { float32, bfloat16, float16 };
-// The first five are made from floats. The others keep a checkpoint's own integers and scales: GGUF's types, and four
-// bits with a scale and a zero for every 32 or 128 inputs.
-enum class Format { float32, bfloat16, float16, int8, int4, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, zero_32, zero_128 };
+enum class Type { float32, bfloat16, float16, int8 };  // only a cache can be int8
+// clang-format off
+enum class Format {
+    // These are made from floats. `coded` is bfloat16 in 12 bits.
+    float32, bfloat16, float16, coded, int8, int4,
+    // These keep a checkpoint's own integers and scales: GGUF's types, and four bits with a scale and a zero for every
+    // 32 or 128 inputs.
+    q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, zero_32, zero_128
+};
+// clang-format on
 enum class Gate { silu, gelu };
 
 constexpr Index kBiasPadding = 64;
@@ -86,7 +92,7 @@ struct RecurrentRows {
     Index count, max_unsettled;
 };
 
-// Each block holds, per KV head, keys as [head_dim, block_size] and then values as [block_size, head_dim].
+// One layer's KV cache. cache_blocks.h has the layout of a block.
 struct Cache {
     Type type;
     Index block_size;
@@ -104,8 +110,11 @@ struct Window {
 // The methods of hwspec.ops.base.Ops, over contiguous rows. The first argument is the most threads to use.
 struct Kernels {
     const char* name;
+    bool codes_weights;  // see `Tuning`
     Index (*matrix_bytes)(Format, Index outputs, Index inputs);
     void (*pack)(int, const void* const* rows, Type, const Matrix&);  // a row for each output
+    // `pack` for `Format::coded`, with room for bfloat16. Returns the bytes used, or 0 if the weights do not suit it.
+    Index (*pack_coded)(int, const void* const* rows, Type, const Matrix&);
     void (*repack)(int, const Stored&, const Matrix&);
     void (*embed)(int, const Matrix&, const Window&, float* out);
     void (*linear)(int, const float* x, Index tokens, const Matrix&, float* out);

@@ -17,6 +17,7 @@ constexpr Described kFormats[] = {
     {"float32", Format::float32},
     {"bfloat16", Format::bfloat16},
     {"float16", Format::float16},
+    {"coded", Format::coded},
     {"int8", Format::int8},
     {"int4", Format::int4},
     {"q4_0", Format::q4_0, 32, 32},
@@ -53,7 +54,9 @@ Index matrix_bytes(const Device& device, const std::string& format, Index output
     const Described& described = format_named(format);
     require(outputs > 0 && inputs > 0, "a matrix must not be empty");
     require(!described.block_size || inputs % described.block_size == 0, "a row must have whole blocks");
-    return device.kernels->matrix_bytes(described.format, outputs, inputs);
+    // A coded matrix's size depends on its weights, and is at most that of bfloat16.
+    const Format largest = described.format == Format::coded ? Format::bfloat16 : described.format;
+    return device.kernels->matrix_bytes(largest, outputs, inputs);
 }
 
 OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const py::array& weight, const OptionalArray& bias)
@@ -73,6 +76,7 @@ OwnedMatrix::OwnedMatrix(Device& device, const std::string& format, const std::v
         for (Index row = 0; row < part.shape(0); ++row) rows.push_back(data + row * inputs * part.itemsize());
     }
     allocate(device, format, Index(rows.size()), inputs, bias);
+    if (matrix.format == Format::coded && code(device, rows.data(), type)) return;
     py::gil_scoped_release unlocked;
     kernels->pack(device.threads, rows.data(), type, matrix);
 }
@@ -115,6 +119,22 @@ OwnedMatrix::OwnedMatrix(const OwnedMatrix& top, const std::shared_ptr<OwnedMatr
     below_ = below;
     matrix.below = &below->matrix;
     bytes += below->bytes;
+}
+
+bool OwnedMatrix::code(Device& device, const void* const* rows, Type type) {
+    Index used;
+    {
+        py::gil_scoped_release unlocked;
+        used = kernels->pack_coded(device.threads, rows, type, matrix);
+    }
+    if (!used) {
+        matrix.format = Format::bfloat16;
+        return false;
+    }
+    device.arena.shorten(memory_.get(), bytes, used);
+    device.bytes_saved += bytes - used;
+    bytes = used;
+    return true;
 }
 
 void OwnedMatrix::allocate(Device& device, const std::string& format, Index outputs, Index inputs,

@@ -29,6 +29,8 @@ public:
     Index bytes;
 
 private:
+    // Packs the rows in 12 bits. If they do not suit that, it returns false and leaves the matrix to be bfloat16.
+    bool code(Device& device, const void* const* rows, Type type);
     void allocate(Device& device, const std::string& format, Index outputs, Index inputs, const OptionalArray& bias);
 
     std::shared_ptr<char> memory_;

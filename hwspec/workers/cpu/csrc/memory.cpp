@@ -61,7 +61,19 @@ std::shared_ptr<char> Arena::take(Index bytes) {
     return std::shared_ptr<char>(region, piece);
 }
 
+void Arena::shorten(const char* piece, Index bytes, Index kept) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    const std::shared_ptr<char> region = region_.lock();
+    if (region && piece + bytes + padding(piece + bytes, kAlignment) == region.get() + used_)
+        used_ = piece - region.get() + kept + padding(piece + kept, kAlignment);
+}
+
 void* scratch(Index bytes) {
+    thread_local Scratch memory;
+    return memory.at_least(bytes);
+}
+
+void* task_scratch(Index bytes) {
     thread_local Scratch memory;
     return memory.at_least(bytes);
 }

@@ -16,6 +16,8 @@ std::shared_ptr<char> huge_pages(Index bytes);
 class Arena {
 public:
     std::shared_ptr<char> take(Index bytes);
+    // Takes back the end of a piece of `bytes`, if no other has been cut since. Otherwise that end just stays untouched.
+    void shorten(const char* piece, Index bytes, Index kept);
 
 private:
     std::mutex mutex_;
@@ -28,5 +30,8 @@ void* scratch(Index bytes);
 
 // The same, for a kernel that calls others, which use `scratch` meanwhile.
 void* outer_scratch(Index bytes);
+
+// The same, for one task of a kernel that holds `scratch` meanwhile.
+void* task_scratch(Index bytes);
 
 }  // namespace hwspec

@@ -1,4 +1,5 @@
 // The Python module. _kernels.pyi has the signatures.
+#include "cache_blocks.h"
 #include "machine.h"
 #include "program.h"
 
@@ -14,6 +15,23 @@ std::vector<std::string> instruction_sets() {
 double measure_bandwidth(const Device& device) {
     py::gil_scoped_release unlocked;
     return read_bandwidth(*device.kernels, device.threads);
+}
+
+Index int8_entry_bytes(Index head_dim) { return entry_bytes(Type::int8, head_dim); }
+
+void move_kv(const py::array& array, const std::vector<Index>& sources, const std::vector<Index>& destinations) {
+    require(sources.size() == destinations.size(), "each source needs a destination");
+    require(array.ndim() == 5, "the cache must have five dimensions");
+    Index head_dim = array.shape(4);
+    // An int8 entry has scales too. Any head_dim with as many groups gives the same layout.
+    while (array.itemsize() == 1 && head_dim > 1 && int8_entry_bytes(head_dim) > array.shape(4)) --head_dim;
+    const Cache cache = checked_cache(array, kAny, head_dim);
+    for (std::size_t i = 0; i < sources.size(); ++i) {
+        require(sources[i] >= 0 && destinations[i] >= 0, "cache rows must not be negative");
+        require_below(std::max(sources[i], destinations[i]), array.shape(0) * cache.block_size, "cache row");
+    }
+    for (std::size_t i = 0; i < sources.size(); ++i)
+        move_entry(cache, array.shape(1), head_dim, sources[i], destinations[i]);
 }
 
 const float* checked_scores(const py::array& scores) {
@@ -58,9 +76,13 @@ PYBIND11_MODULE(_kernels, module) {
 
     module.def("instruction_sets", instruction_sets);
     module.def("recurrent_row_size", recurrent_row_size);
+    module.def("int8_entry_bytes", int8_entry_bytes);
+    module.def("move_kv", move_kv);
 
     py::class_<Device>(module, "Device")
         .def(py::init<const std::string&, int>())
+        .def_property_readonly("codes_weights", [](const Device& device) { return device.kernels->codes_weights; })
+        .def_readonly("bytes_saved", &Device::bytes_saved)
         .def("matrix_bytes", matrix_bytes)
         .def("read_bandwidth", measure_bandwidth)
         .def("cutoff", cutoff)

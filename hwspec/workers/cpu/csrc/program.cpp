@@ -253,11 +253,9 @@ Recurrence Program::keep(const RecurrenceArgument& layer) {
 }
 
 Cache Program::keep(const py::array& cache, const Heads& heads) {
-    const Type type = type_of(cache);
-    void* data = checked_data(cache, cache.dtype(), "the cache", {kAny, heads.num_kv_heads, 2, kAny, heads.head_dim});
-    require(cache.shape(3) > 0, "the block size must be positive");
+    const Cache checked = checked_cache(cache, heads.num_kv_heads, heads.head_dim);
     buffers_.push_back(cache);
-    return {type, cache.shape(3), data};
+    return checked;
 }
 
 }  // namespace hwspec

@@ -6,26 +6,32 @@
 
 // clang-format off
 #include "common.h"
+#include "lookahead.h"
 #include "formats.h"
 #include "pairs.h"
+#include "coded.h"
 #include "codings.h"
 #include "integers.h"
 #include "block_scales.h"
 #include "blocks.h"
 #include "choosing.h"
 #include "packing.h"
+#include "coded_packing.h"
 #include "product.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "experts.h"
 #include "elementwise.h"
 #include "cache.h"
+#include "int8_cache.h"
+#include "caching.h"
+#include "sights.h"
 #include "attention.h"
 #include "recurrence.h"
 #include "sampling.h"
 #include "stream.h"
 // clang-format on
 
-#define HWSPEC_KERNELS(name)                                                                     \
-    {name, matrix_bytes, pack, repack, embed, linear, norm, activation, experts, add_gated, add, \
-     sigmoid_gate, multiply, softcap, rotate_and_cache, attention, recurrence, cutoff, sample, stream}
+#define HWSPEC_KERNELS(name)                                                                                       \
+    {name, kTuning.codes_weights, matrix_bytes, pack, pack_coded, repack, embed, linear, norm, activation, experts, \
+     add_gated, add, sigmoid_gate, multiply, softcap, rotate_and_cache, attention, recurrence, cutoff, sample, stream}

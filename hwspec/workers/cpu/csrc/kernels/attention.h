@@ -6,74 +6,22 @@
 
 constexpr int kQueries = 6;  // in a tile
 constexpr int kTiles = 4;  // the most in a task. They take turns on each span of entries, which stays in L1 meanwhile.
-constexpr Index kSpan = 64;
-
-// The entries that one token sees: all from `first` up to `gap`, then those up to `end` that its tree mask shows.
-struct Sight {
-    Index first, gap, end;
-    const std::uint8_t* mask;
-    Index mask_start;
-
-    bool sees(Index entry) const { return !mask || entry < mask_start || mask[entry - mask_start]; }
-};
-
-inline Sight sight_of(const Window& window, Index sequence, Index token, Index sliding_window) {
-    const Index length = window.context_lens[sequence], end = length - (window.query_starts[sequence + 1] - token) + 1;
-    const std::uint8_t* mask = window.tree_mask ? window.tree_mask + token * window.tree_width : nullptr;
-    Sight sight{0, end, end, mask, mask ? length - window.tree_width : length};
-    const Index unmasked = std::clamp<Index>(sight.mask_start, 0, end);
-    if (sliding_window) {
-        Index wanted = sliding_window;
-        for (sight.first = end; sight.first > unmasked && wanted > 0;) wanted -= sight.sees(--sight.first);
-        sight.first = std::max<Index>(0, sight.first - wanted);
-    }
-    for (sight.gap = std::max(sight.first, unmasked); sight.gap < end && sight.sees(sight.gap);) ++sight.gap;
-    return sight;
-}
-
-// For `Heads::causal` false: the token sees the window's later tokens too, as far ahead as back.
-inline Sight block_sight_of(const Window& window, Index sequence, Index token, Index sliding_window) {
-    const Index length = window.context_lens[sequence], own = length - (window.query_starts[sequence + 1] - token);
-    const Index reach = sliding_window ? std::min(sliding_window, length) : length, end = std::min(own + reach, length);
-    return {std::max<Index>(own - reach + 1, 0), end, end, nullptr, length};
-}
-
-// Replaces a row of scores, indexed by entry, with the visible entries' weights from `first` on. Returns their sum,
-// and that of the sink if there is one.
-inline float soften(float* scores, const Sight& sight, float scale, float softcap, const float* sink) {
-    Index end = sight.gap;
-    for (Index entry = sight.gap; entry < sight.end; ++entry)
-        if (sight.sees(entry)) scores[end++] = scores[entry];
-    if (softcap) {
-        for (Index i = sight.first; i < end; i += kLanes)
-            store(scores + i, capped(load(scores + i, end - i) * scale, softcap));
-        scale = 1.0f;
-    }
-    store(scores + end, splat(-INFINITY));
-    const float most = row_max(scores + sight.first, round_up(end - sight.first, kLanes));
-    Floats sum = {};
-    for (Index i = sight.first; i < end; i += kLanes) {
-        const Floats weights = exp_nonpositive((load(scores + i) - most) * scale);
-        store(scores + i, weights);
-        sum += weights;
-    }
-    return lane_sum(sum) + (sink ? std::exp(*sink - most * scale) : 0.0f);
-}
+constexpr Index kSpan = EntryPrefetcher::kPieces * EntryPrefetcher::kPieceEntries;
 
 // One tile's view of one head of one sequence, and its temporaries.
-template <class T>
+template <class Kind>
 struct Attender {
+    using Value = typename Kind::Value;
     static constexpr int kMostVectors = 4;
-    static constexpr Index kAhead = 64;  // how many entries on to prefetch
     // Few queries take more vectors at once, to have enough sums in flight.
     static constexpr int vectors(int count) { return count * kMostVectors + 4 <= kRegisters ? kMostVectors : 2; }
 
-    HeadCache<T> cache;
+    Kind cache;
     const Index* blocks;
     Index length;                    // of the sequence
     Index dim_stride, score_stride;  // of the rows below
     float *queries, *sums, *scores;  // [kQueries] rows each
-    T* gathered;                     // [kMostVectors][head_dim][kLanes]
+    char* gathered;                  // [kMostVectors] blocks of kLanes keys
     float scale, softcap;            // as in `Heads`
     int rows;
     Sight sights[kQueries];
@@ -81,59 +29,50 @@ struct Attender {
     const float* sinks[kQueries];
     float totals[kQueries];
 
-    HWSPEC_INLINE const T* key_of(Index entry) const {
+    HWSPEC_INLINE KeyVector key_of(Index entry) const {
         const Index block = cache.block_of(entry);
-        return cache.key(blocks[block], entry - block * cache.block_size);
+        return {cache.keys(blocks[block]), entry - block * cache.block_size};
     }
 
-    HWSPEC_INLINE const T* value_of(Index entry) const {
-        const Index block = cache.block_of(entry);
-        return cache.value(blocks[block], entry - block * cache.block_size);
-    }
-
-    // Where the keys of the kLanes entries from `entry` are. Lanes past the sequence's end hold anything.
-    HWSPEC_INLINE const T* keys_at(Index entry, int vector) const {
-        entry = std::min(entry, (length - 1) / kLanes * kLanes);
-        return cache.block_size % kLanes ? gather(entry, gathered + vector * cache.head_dim * kLanes) : key_of(entry);
-    }
-
-    __attribute__((noinline)) const T* gather(Index entry, T* to) const {
-        for (Index lane = 0; lane < kLanes; ++lane) {
-            const T* key = key_of(std::min(entry + lane, length - 1));
-            for (Index d = 0; d < cache.head_dim; ++d) to[d * kLanes + lane] = key[d * cache.block_size];
+    // For the span of keys (`half` 0) or values (1) from `entry` on. Past the last key come the first values.
+    HWSPEC_INLINE EntryPrefetcher prefetcher(Index entry, int half) const {
+        EntryPrefetcher ahead;
+        ahead.fetched = 0;
+        for (int i = 0; i < ahead.kPieces; ++i, entry += ahead.kPieceEntries) {
+            if (entry >= length && half == 0) entry = sights[0].first, half = 1;
+            const KeyVector at = key_of(std::min(entry, length - 1));
+            ahead.pieces[i] = at.block + (half * cache.block_size + at.offset) * cache.entry_size;
         }
-        return to;
+        return ahead;
     }
 
+    // The keys of the kLanes entries from `entry`. Lanes past the sequence's end hold anything.
+    HWSPEC_INLINE KeyVector keys_at(Index entry, int vector) const {
+        entry = std::min(entry, (length - 1) / kLanes * kLanes);
+        if (cache.block_size % kLanes == 0) return key_of(entry);
+        return gather(entry, gathered + vector * kLanes * cache.entry_size);
+    }
+
+    __attribute__((noinline)) KeyVector gather(Index entry, char* to) const {
+        for (Index lane = 0; lane < kLanes; ++lane) cache.copy_key(key_of(std::min(entry + lane, length - 1)), to, lane);
+        return {to, 0};
+    }
+
+    // Scores the entries from `first` to `end`, which are within one span.
     template <int Rows = kQueries>
     void score(Index first, Index end) const {
         if constexpr (Rows > 1)
             if (rows < Rows) return score<Rows - 1>(first, end);
-        constexpr int kVectors = vectors(Rows);
-        const Index dim = cache.head_dim, size = cache.block_size, stride = size % kLanes ? kLanes : size;
+        // Integers need sums of their own beside the floats.
+        constexpr int kVectors = vectors(Kind::kScalesValues ? 2 * Rows : Rows);
+        const Index size = cache.block_size % kLanes ? kLanes : cache.block_size;
+        EntryPrefetcher ahead = prefetcher(first / kSpan * kSpan + kSpan, 0);
         for (Index entry = first / kLanes * kLanes; entry < end; entry += kVectors * kLanes) {
-            const T *keys[kVectors], *later[kVectors];
+            KeyVector keys[kVectors];
             HWSPEC_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-                keys[v] = keys_at(entry + v * kLanes, v);
-                // Blocks are scattered, so the hardware cannot guess the next one.
-                later[v] = key_of(std::min(entry + v * kLanes + kAhead, length - 1));
-            }
+            for (int v = 0; v < kVectors; ++v) keys[v] = keys_at(entry + v * kLanes, v);
             Floats dots[Rows][kVectors] = {};
-            for (Index d = 0, at = 0; d < dim; ++d, at += stride) {
-                Floats key[kVectors];
-                HWSPEC_UNROLL
-                for (int v = 0; v < kVectors; ++v) {
-                    key[v] = load(keys[v] + at);
-                    if (v % 2 == 0 || sizeof(T) * kLanes > 16) prefetch(later[v] + at);
-                }
-                HWSPEC_UNROLL
-                for (int r = 0; r < Rows; ++r) {
-                    const Floats query = splat(queries[r * dim_stride + d]);
-                    HWSPEC_UNROLL
-                    for (int v = 0; v < kVectors; ++v) dots[r][v] = mul_add(query, key[v], dots[r][v]);
-                }
-            }
+            cache.score(dots, keys, size, queries, dim_stride, ahead);
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 HWSPEC_UNROLL
@@ -144,28 +83,29 @@ struct Attender {
 
     // Adds `count` neighbouring values, in `width` dimensions, to the sums of Rows queries.
     template <int Rows, int Vectors>
-    HWSPEC_INLINE void mix_slice(const T* values, Index count, Index width, const float* weights, float* to,
-                                 const char*& later) const {
+    HWSPEC_INLINE void mix_slice(const Value* values, Index count, Index width, const float* weights, Index stride,
+                                 float* to, EntryPrefetcher& ahead) const {
         Floats mixed[Rows][Vectors];
         HWSPEC_UNROLL
         for (int r = 0; r < Rows; ++r) {
             HWSPEC_UNROLL
             for (int v = 0; v < Vectors; ++v) mixed[r][v] = load(to + r * dim_stride + v * kLanes);
         }
-        for (Index i = 0; i < count; ++i, values += cache.head_dim, later += Vectors * kLanes * sizeof(T)) {
+        unsigned line = ahead.fetched;
+        for (Index i = 0; i < count; ++i, values += cache.value_stride) {
             Floats value[Vectors];
             HWSPEC_UNROLL
-            for (int v = 0; v < Vectors; ++v) {
+            for (int v = 0; v < Vectors; ++v)
                 value[v] = Vectors == 1 ? load(values, width) : load(values + v * kLanes);
-                if (v * kLanes * sizeof(T) % kLine == 0) prefetch(later + v * kLanes * sizeof(T));
-            }
+            ahead.cover<Vectors * kLanes * sizeof(Value)>(line, i);
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {
-                const Floats weight = splat(weights[r * score_stride + i]);
+                const Floats weight = splat(weights[r * stride + i]);
                 HWSPEC_UNROLL
                 for (int v = 0; v < Vectors; ++v) mixed[r][v] = mul_add(weight, value[v], mixed[r][v]);
             }
         }
+        ahead.fetched = line;
         HWSPEC_UNROLL
         for (int r = 0; r < Rows; ++r) {
             HWSPEC_UNROLL
@@ -173,19 +113,43 @@ struct Attender {
         }
     }
 
+    // Adds `count` values of one block, from `offset` on.
+    template <int Rows>
+    HWSPEC_INLINE void mix_block(Index block, Index offset, Index count, const float* weights, float* to,
+                                 EntryPrefetcher& ahead) const {
+        constexpr int kVectors = vectors(Rows);
+        float scaled[Rows][kSpan];
+        Index stride = score_stride;
+        if constexpr (Kind::kScalesValues) {
+            const float* scales = reinterpret_cast<const float*>(cache.value_scales(block)) + offset;
+            for (Index i = 0; i < count; i += kLanes) {
+                const Floats own = load(scales + i, count - i);
+                HWSPEC_UNROLL
+                for (int r = 0; r < Rows; ++r) store(scaled[r] + i, own * load(weights + r * stride + i));
+            }
+            ahead.fetch<1>(ahead.fetched);
+            weights = scaled[0], stride = kSpan;
+        }
+        const Index dim = cache.head_dim;
+        const Value* values = reinterpret_cast<const Value*>(cache.values(block)) + offset * cache.value_stride;
+        Index d = 0;
+        for (; d + kVectors * kLanes <= dim; d += kVectors * kLanes)
+            mix_slice<Rows, kVectors>(values + d, count, kVectors * kLanes, weights, stride, to + d, ahead);
+        for (; d < dim; d += kLanes) mix_slice<Rows, 1>(values + d, count, dim - d, weights, stride, to + d, ahead);
+    }
+
     // Adds the values of entries `first` to `end`. `weights` starts at the first entry's.
     template <int Rows>
     __attribute__((noinline)) void mix(Index first, Index end, const float* weights, float* to) const {
-        constexpr int kVectors = vectors(Rows);
-        const Index dim = cache.head_dim, size = cache.block_size;
-        for (Index entry = first, count; entry < end; entry += count, weights += count) {
-            count = std::min({end - entry, (cache.block_of(entry) + 1) * size - entry, kAhead});
-            const T* values = value_of(entry);
-            const char* later = reinterpret_cast<const char*>(value_of(std::min(entry + kAhead, length - 1)));
-            Index d = 0;
-            for (; d + kVectors * kLanes <= dim; d += kVectors * kLanes)
-                mix_slice<Rows, kVectors>(values + d, count, kVectors * kLanes, weights, to + d, later);
-            for (; d < dim; d += kLanes) mix_slice<Rows, 1>(values + d, count, dim - d, weights, to + d, later);
+        for (Index entry = first; entry < end;) {
+            const Index span_end = std::min(end, (entry / kSpan + 1) * kSpan);
+            EntryPrefetcher ahead = prefetcher(entry / kSpan * kSpan + kSpan, 1);
+            while (entry < span_end) {
+                const Index block = cache.block_of(entry), offset = entry - block * cache.block_size;
+                const Index count = std::min(span_end - entry, cache.block_size - offset);
+                mix_block<Rows>(blocks[block], offset, count, weights + (entry - first), to, ahead);
+                entry += count;
+            }
         }
     }
 
@@ -217,8 +181,8 @@ struct Attender {
     }
 };
 
-template <class T>
-void attend(Attender<T>* tiles, int count, float* out) {
+template <class Kind>
+void attend(Attender<Kind>* tiles, int count, float* out) {
     Index first = INT64_MAX, end = 0, shared = 0, shared_end = INT64_MAX;
     for (int t = 0; t < count; ++t) {
         for (int r = 0; r < tiles[t].rows; ++r) {
@@ -239,7 +203,7 @@ void attend(Attender<T>* tiles, int count, float* out) {
         for (int r = 0; r < tiles[t].rows; ++r) tiles[t].end_row(r, std::max(shared, shared_end), out);
 }
 
-template <class T>
+template <class Kind>
 struct Attention {
     const float* q;
     const Heads& heads;
@@ -252,7 +216,7 @@ struct Attention {
 
     static void call(int threads, const float* q, const Heads& heads, const Cache& cache, const Window& window,
                      float* out) {
-        constexpr Index kWidest = Attender<T>::kMostVectors * kLanes;
+        constexpr Index kWidest = Attender<Kind>::kMostVectors * kLanes;
         const Index group = heads.num_heads / heads.num_kv_heads;
         const Index task_tiles =
             std::clamp<Index>(window.tokens * heads.num_heads / (4 * kQueries * threads), 1, kTiles);
@@ -265,7 +229,7 @@ struct Attention {
             pairs += tokens * window.context_lens[s];
         }
         threads = threads_for(pairs * heads.num_heads * heads.head_dim / 4, threads);
-        const Index dim_stride = round_up(heads.head_dim, 16), score_stride = round_up(longest + kWidest, 32) + 16;
+        const Index dim_stride = round_up(heads.head_dim, kKeyGroup), score_stride = round_up(longest + kWidest, 32) + 16;
         const Index floats = kQueries * (2 * dim_stride + score_stride) + kWidest * dim_stride;
         float* temporaries = static_cast<float*>(scratch(threads * task_tiles * floats * sizeof(float)));
         const Attention job{q,          heads,      cache,        window, out,        task_starts.data(),
@@ -282,10 +246,10 @@ struct Attention {
         const Index first_tile = (own - task_starts[sequence]) * task_tiles;
         const int count = int(std::min(task_tiles, tiling.count - first_tile));
 
-        Attender<T> tiles[kTiles];
+        Attender<Kind> tiles[kTiles];
         for (int t = 0; t < count; ++t) {
-            Attender<T>& tile = tiles[t];
-            tile.cache = HeadCache<T>(cache, heads, head);
+            Attender<Kind>& tile = tiles[t];
+            tile.cache = Kind(cache, heads, head);
             tile.blocks = window.block_tables + sequence * window.table_width;
             tile.length = window.context_lens[sequence];
             tile.scale = heads.scale;
@@ -295,7 +259,7 @@ struct Attention {
             tile.queries = temporaries + (thread * task_tiles + t) * tile_floats;
             tile.sums = tile.queries + kQueries * dim_stride;
             tile.scores = tile.sums + kQueries * dim_stride;
-            tile.gathered = reinterpret_cast<T*>(tile.scores + kQueries * score_stride);
+            tile.gathered = reinterpret_cast<char*>(tile.scores + kQueries * score_stride);
             tile.rows = tiling.size(first_tile + t);
             for (int r = 0; r < tile.rows; ++r) {
                 const Index query = tiling.start(first_tile + t) + r, token = first_token + query / group;
@@ -304,7 +268,7 @@ struct Attention {
                 const Index query_head = head * group + query % group;
                 tile.sinks[r] = heads.sinks ? heads.sinks + query_head : nullptr;
                 tile.places[r] = (token * heads.num_heads + query_head) * dim;
-                std::memcpy(tile.queries + r * dim_stride, q + tile.places[r], dim * sizeof(float));
+                tile.cache.stage_query(q + tile.places[r], tile.queries + r * dim_stride);
             }
         }
         attend(tiles, count, out);
@@ -312,5 +276,5 @@ struct Attention {
 };
 
 void attention(int threads, const float* q, const Heads& heads, const Cache& cache, const Window& window, float* out) {
-    with_type<Attention>(cache.type, threads, q, heads, cache, window, out);
+    with_cache<Attention>(cache.type, threads, q, heads, cache, window, out);
 }

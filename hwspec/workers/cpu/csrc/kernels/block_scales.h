@@ -29,23 +29,23 @@ struct HalfScale {
 
 // The K types: a float16 for the block, times a signed byte for each chunk or half of one. So has the offset, if any.
 //
-// After the float16 values comes a word for each chunk and lane. Its bytes are the first multiplier for both halves of
-// the panel, and then the second, which is the offset's or that of the second 16 inputs.
+// After the float16 values come two rows of bytes for each chunk: each output's first multiplier, and then its second,
+// which is the offset's or that of the second 16 inputs.
 template <bool HasOffsets>
 struct TwoLevels {
     static constexpr int kChunks = 8, kScales = HasOffsets ? 1 : 2;
     static constexpr bool kHasOffsets = HasOffsets;
     static constexpr Index kMultipliers = (1 + HasOffsets) * HalfScale::kBytes;
-    static constexpr Index kBytes = kMultipliers + kChunks * sizeof(Words);
+    static constexpr Index kBytes = kMultipliers + kChunks * 2 * kPanel;
 
     static void put(char* to, int output, const Stored& from, Index block) {
         copy_value<Float16>(to, output, from.scales, block);
         if (HasOffsets) copy_value<Float16>(to, kPanel + output, from.offsets, block);
         for (Index chunk = 0; chunk < kChunks; ++chunk) {
-            char* bytes = to + kMultipliers + (chunk * kLanes + output % kLanes) * 4 + output / kLanes;
+            char* bytes = to + kMultipliers + chunk * 2 * kPanel + output;
             const Index group = (block * kChunks + chunk) * kScales;
             bytes[0] = from.scale_multipliers[group];
-            bytes[2] = HasOffsets ? from.offset_multipliers[group] : from.scale_multipliers[group + 1];
+            bytes[kPanel] = HasOffsets ? from.offset_multipliers[group] : from.scale_multipliers[group + 1];
         }
     }
 
@@ -57,9 +57,8 @@ struct TwoLevels {
         return HalfScale::scale(from + HalfScale::kBytes, 0, 0, half) * multiplier(from, chunk, 2 + half);
     }
 
-    static HWSPEC_INLINE Floats multiplier(const char* from, int chunk, int byte) {
-        const Words bytes = read<Words>(from + kMultipliers + chunk * sizeof(Words));
-        return __builtin_convertvector(Ints(bytes << 8 * (3 - byte)) >> 24, Floats);
+    static HWSPEC_INLINE Floats multiplier(const char* from, int chunk, int vector) {
+        return load(reinterpret_cast<const std::int8_t*>(from) + kMultipliers + chunk * 2 * kPanel + vector * kLanes);
     }
 };
 
@@ -80,7 +79,7 @@ struct ScaleAndZero {
     }
 
     static HWSPEC_INLINE Floats offset(const char* from, int, int half) {
-        const Ints zeros = Ints(load_shorts(from + kZeros) >> 8 * half & 0xFF);
+        const Ints zeros = Ints(load_high_shorts(from + kZeros) >> (16 + 8 * half) & 0xFF);
         return scale(from, 0, 0, half) * __builtin_convertvector(zeros, Floats);
     }
 };

@@ -1,9 +1,6 @@
 // The formats that keep a checkpoint's integers and scales exactly. A token's inputs are rounded to bytes, with a float
 // scale for each chunk.
 
-constexpr int kSteps = kChunk / 4;  // a step is four inputs: a word in each lane
-constexpr int kUnrolledBlockSteps = kLanes > 4 ? kSteps : 1;
-
 // One chunk of one panel's unsigned integers.
 //
 // Eight bits lie as [step][half] vectors. Fewer lie as one vector for each step, with the two halves of the panel in
@@ -43,7 +40,7 @@ private:
 // Each lane gets the value of the lane whose number differs in this bit.
 template <int Bit, int... Lane>
 HWSPEC_INLINE Ints partners(Ints v, std::integer_sequence<int, Lane...>) {
-    return HWSPEC_SHUFFLE(v, v, (Lane ^ Bit)...);
+    return HWSPEC_SHUFFLE(Ints, v, v, (Lane ^ Bit)...);
 }
 
 template <int Bit = 1>
@@ -78,9 +75,11 @@ struct BlockFormat {
 
     static constexpr int kBlockChunks = Scales::kChunks;
     static constexpr Index kWeightBytes = Chunk::kBytes + Scales::kBytes / kBlockChunks;
-    static constexpr Index kStarts = kChunk + sizeof(float), kTotal = kStarts + (kCentre ? kParts * 4 : 0);
+    static constexpr Index kStarts = kChunk + sizeof(float), kHighFactor = high_half_factor(Bits);
+    static constexpr Index kHighStarts = kStarts + (kCentre && kHighFactor > 1 ? 4 : 0);
+    static constexpr Index kTotal = kHighStarts + (kCentre ? kParts * 4 : 0);
     static constexpr Index kInputBytes = kTotal + (kHasOffsets ? sizeof(float) : 0);
-    static constexpr int kRows = kRegisters > 16 ? 8 : 6, kTwoPanelRows = kLanes == 16 ? 4 : 2;
+    static constexpr int kRows = kRegisters > 16 ? 8 : 6, kTwoPanelRows = kTuning.two_panel_block_rows;
     static_assert(Scales::kBytes % kBlockChunks == 0);
 
     // One block of the panel that starts at `output`. It has `width` outputs.
@@ -128,7 +127,7 @@ struct BlockFormat {
         HWSPEC_UNROLL
         for (int i = 0; i < kChunk; i += kLanes) {
             const Words rounded = Words(load(x + i) * inverse + kRounder);
-            write(staged + i, __builtin_convertvector(__builtin_convertvector(rounded & 0xFF, Shorts), Bytes));
+            write(staged + i, low_bytes(rounded));
             sums[i / (4 * kPartSteps)] += Ints(rounded << 24) >> 24;
         }
         write(staged + kChunk, scale);
@@ -138,6 +137,7 @@ struct BlockFormat {
             const std::uint32_t first = -centre(part) * both[0], second = -centre(part) * both[2];
             if (kCentre)
                 write(staged + kStarts + 4 * part, kShortSums ? (first & 0xFFFF) | second << 16 : first + second);
+            if (kHighStarts > kStarts) write(staged + kHighStarts, std::uint32_t(kHighFactor * (first + second)));
             if (kHasOffsets) write(staged + kTotal, -scale * float(both[0] + both[2]));
         }
     }
@@ -145,12 +145,11 @@ struct BlockFormat {
     template <int Rows, int Panels>
     static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* block, int chunk,
                                          Index second_panel, const char* staged, Prefetcher ahead) {
-        ahead.fetch<Panels * kWeightBytes, Panels>();
         HWSPEC_UNROLL
         for (int p = 0; p < Panels; ++p) {
             HWSPEC_UNROLL
             for (int part = 0; part < kParts; ++part) {
-                add_part<Rows, Panels>(sums, p, block + p * second_panel, chunk, part, staged);
+                add_part<Rows, Panels>(sums, p, block + p * second_panel, chunk, part, staged, ahead);
                 // Inputs that the compiler kept for the next part or panel would only be spilled.
                 asm("" : "+r"(staged));
             }
@@ -182,24 +181,26 @@ private:
     static HWSPEC_INLINE Words signed_or_not(Words bytes) { return kSigned ? bytes ^ 0x80808080 : bytes; }
 
     static HWSPEC_INLINE Ints part_integers(const char* integers, int part, int step, int half) {
+        if (kHighFactor > 1 && half) return Ints(read<Words>(integers + step * sizeof(Words)) & 0xF0F0F0F0);
         const Words bytes = Chunk::get(integers, step, half);
         return Ints(kByNibbles ? bytes >> 4 * (1 - part) & 0x0F0F0F0F : bytes);
     }
 
     template <int Rows, int Panels>
     static HWSPEC_INLINE void add_part(Floats (&sums)[Rows][2 * Panels], int panel, const char* block, int chunk,
-                                       int part, const char* staged) {
+                                       int part, const char* staged, const Prefetcher& ahead) {
         Ints dots[Rows][2];
         HWSPEC_UNROLL
         for (int r = 0; r < Rows; ++r) {
-            const std::int32_t start =
-                centre(part) ? read<std::int32_t>(staged + r * kInputBytes + kStarts + 4 * part) : 0;
-            dots[r][0] = dots[r][1] = Ints{} + start;
+            const char* own = staged + r * kInputBytes + 4 * part;
+            dots[r][0] = Ints{} + (centre(part) ? read<std::int32_t>(own + kStarts) : 0);
+            dots[r][1] = Ints{} + (centre(part) ? read<std::int32_t>(own + kHighStarts) : 0);
         }
         const char* integers = block + integers_at(chunk);
         const int first = kByNibbles ? 0 : part * kPartSteps;
-        HWSPEC_UNROLL_BY(kUnrolledBlockSteps)
+        HWSPEC_UNROLL_BY(kUnrolledSteps)
         for (int step = first; step < first + kPartSteps; ++step) {
+            if (!kByNibbles || part == 0) ahead.fetch<kWeightBytes, Panels>(step, panel);
             const Ints low = part_integers(integers, part, step, 0), high = part_integers(integers, part, step, 1);
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {
@@ -210,8 +211,8 @@ private:
         }
         HWSPEC_UNROLL
         for (int half = 0; half < 2; ++half) {
-            const Floats scale = part_scale(block, chunk, part, half);
-            Floats offset = {};
+            Floats scale = part_scale(block, chunk, part, half), offset = {};
+            if (kHighFactor > 1 && half) scale *= 1.0f / kHighFactor;
             if constexpr (kHasOffsets) offset = centred_offset(block, chunk, half);
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {

@@ -1,98 +1,103 @@
-// The layout of the KV cache, and the op that writes it.
+// Reading and writing one KV head's part of the cache. cache_blocks.h has the layout.
+//
+// Each kind of cache has:
+//   Value, kScalesValues   what a value is made of, and whether it has a scale
+//   put                    writes an entry
+//   copy_key               copies a key into a block of kLanes
+//   stage_query            copies a query into the form that `score` reads, which is no larger
+//   score                  the dot products of Rows staged queries with Vectors vectors of neighbouring keys
 
-// One KV head's part of the cache. Keys are transposed, so a vector holds one dimension of neighbouring entries and a
-// score needs no sum across lanes.
-template <class T>
-struct HeadCache {
-    T* data;
-    Index block_size, head_dim, block_stride;
+struct HeadBlocks {
+    char* data;
+    Index block_size, head_dim, value_stride;
+    Index entry_size, block_stride;  // in bytes
 
-    HeadCache() = default;
-    HeadCache(const Cache& cache, const Heads& heads, Index head)
-        : data(static_cast<T*>(cache.data) + 2 * head * cache.block_size * heads.head_dim),
-          block_size(cache.block_size),
-          head_dim(heads.head_dim),
-          block_stride(2 * heads.num_kv_heads * cache.block_size * heads.head_dim) {}
+    HeadBlocks() = default;
+    HeadBlocks(const Cache& cache, const Heads& heads, Index head)
+        : block_size(cache.block_size), head_dim(heads.head_dim), entry_size(entry_bytes(cache.type, head_dim)) {
+        value_stride = value_size(cache.type, head_dim);
+        data = static_cast<char*>(cache.data) + 2 * head * block_size * entry_size;
+        block_stride = 2 * heads.num_kv_heads * block_size * entry_size;
+    }
 
     // Block sizes are nearly always powers of two, and a division costs as much as several keys.
     Index block_of(Index entry) const {
         return block_size & (block_size - 1) ? entry / block_size : entry >> __builtin_ctzll(block_size);
     }
 
-    T* key(Index block, Index offset) const { return data + block * block_stride + offset; }
-    T* value(Index block, Index offset) const { return data + block * block_stride + (block_size + offset) * head_dim; }
+    char* keys(Index block) const { return data + block * block_stride; }
+    char* values(Index block) const { return keys(block) + block_size * entry_size; }
 };
 
-// Returns Op<the type's C++ type>::call(arguments...).
-template <template <class> class Op, class... Arguments>
-void with_type(Type type, const Arguments&... arguments) {
-    if (type == Type::float32) return Op<float>::call(arguments...);
-    if (type == Type::bfloat16) return Op<BFloat16>::call(arguments...);
-    Op<Float16>::call(arguments...);
-}
+// The keys of kLanes neighbouring entries: from `offset` on, in a block of `block_size`.
+struct KeyVector {
+    const char* block;
+    Index offset;
+};
 
-inline void rotate_head(const float* x, const float* angles, Index head_dim, const Norm& norm, float* out) {
-    if (norm.weight) {
-        normalize(x, head_dim, norm, out);
-        x = out;
+// Fetches the keys or the values of later entries, as pieces side by side. Blocks are scattered, so the hardware cannot
+// guess the next one.
+struct EntryPrefetcher {
+    static constexpr int kPieces = 4, kPieceEntries = 16;
+    const char* pieces[kPieces];
+    unsigned fetched;  // lines
+
+    template <int Lines>
+    HWSPEC_INLINE void fetch(unsigned& line) const {
+        HWSPEC_UNROLL
+        for (int i = 0; i < Lines; ++i, ++line) prefetch(pieces[line % kPieces] + line / kPieces * kLine);
     }
-    const Index half = head_dim / 2;
-    for (Index i = 0; i < half; i += kLanes) {
-        const Index left = half - i;
-        const Floats low = load(x + i, left), high = load(x + half + i, left);
-        const Floats cos = load(angles + i, left), sin = load(angles + half + i, left);
-        store(out + i, low * cos - high * sin, left);
-        store(out + half + i, high * cos + low * sin, left);
+
+    // Keeps pace with a loop that reads so many bytes in each round.
+    template <Index BytesRead>
+    HWSPEC_INLINE void cover(unsigned& line, Index round) const {
+        if (round % ceil_div(kLine, BytesRead) == 0) fetch<ceil_div(BytesRead, kLine)>(line);
     }
-}
+};
 
 template <class T>
-struct RotateAndCache {
-    static constexpr Index kTokens = 16;  // per task; neighbouring tokens' keys share cache lines
-    const float *qkv, *rotary;
-    const Heads& heads;
-    const Cache& cache;
-    const Window& window;
-    float *q, *keys;
-    Index spans, key_stride;
+struct FloatCache : HeadBlocks {
+    using HeadBlocks::HeadBlocks;
+    using Value = T;
+    static constexpr bool kScalesValues = false;
 
-    static void call(int threads, const float* qkv, const float* rotary, const Heads& heads, const Cache& cache,
-                     const Window& window, float* q) {
-        const Index spans = ceil_div(window.tokens, kTokens), key_stride = round_up(heads.head_dim, 32);
-        float* keys = static_cast<float*>(scratch(threads * key_stride * sizeof(float)));
-        // A transposed key dirties a cache line for every element or two, so it weighs more than its size.
-        threads = threads_for(window.tokens * (heads.num_heads + 8 * heads.num_kv_heads) * heads.head_dim, threads);
-        const RotateAndCache job{qkv, rotary, heads, cache, window, q, keys, spans, key_stride};
-        launch(threads, heads.num_kv_heads * spans, job);
-    }
-
-    void run(Index task, int thread) const {
-        const Index head = task / spans, first = task % spans * kTokens;
-        const Index dim = heads.head_dim, group = heads.num_heads / heads.num_kv_heads;
-        const HeadCache<T> own(cache, heads, head);
-        float* key = keys + thread * key_stride;
-        for (Index token = first; token < std::min(window.tokens, first + kTokens); ++token) {
-            const float* row = qkv + token * (heads.num_heads + 2 * heads.num_kv_heads) * dim;
-            const float* angles = rotary + window.positions[token] * dim;
-            for (Index h = head * group; h < (head + 1) * group; ++h)
-                rotate_head(row + h * dim, angles, dim, heads.q_norm, q + (token * heads.num_heads + h) * dim);
-            rotate_head(row + (heads.num_heads + head) * dim, angles, dim, heads.k_norm, key);
-
-            const float* value = row + (heads.num_heads + heads.num_kv_heads + head) * dim;
-            const Index block = window.cache_rows[token] / own.block_size;
-            const Index offset = window.cache_rows[token] % own.block_size;
-            for (Index i = 0; i < dim; i += kLanes) {
-                store(own.value(block, offset) + i, load(value + i, dim - i), dim - i);
-                T lanes[kLanes];
-                store(lanes, load(key + i, dim - i));
-                for (Index j = 0; j < kLanes && i + j < dim; ++j)
-                    own.key(block, offset)[(i + j) * own.block_size] = lanes[j];
-            }
+    void put(Index block, Index offset, const float* key, const float* value) const {
+        T* const key_to = reinterpret_cast<T*>(keys(block)) + offset;
+        T* const value_to = reinterpret_cast<T*>(values(block)) + offset * head_dim;
+        for (Index i = 0; i < head_dim; i += kLanes) {
+            store(value_to + i, load(value + i, head_dim - i), head_dim - i);
+            T lanes[kLanes];
+            store(lanes, load(key + i, head_dim - i));
+            for (Index j = 0; j < kLanes && i + j < head_dim; ++j) key_to[(i + j) * block_size] = lanes[j];
         }
     }
-};
 
-void rotate_and_cache(int threads, const float* qkv, const float* rotary, const Heads& heads, const Cache& cache,
-                      const Window& window, float* q) {
-    with_type<RotateAndCache>(cache.type, threads, qkv, rotary, heads, cache, window, q);
-}
+    void copy_key(KeyVector from, char* to, Index lane) const {
+        const T* key = reinterpret_cast<const T*>(from.block) + from.offset;
+        for (Index d = 0; d < head_dim; ++d) reinterpret_cast<T*>(to)[d * kLanes + lane] = key[d * block_size];
+    }
+
+    void stage_query(const float* query, float* staged) const { std::memcpy(staged, query, head_dim * sizeof(float)); }
+
+    template <int Rows, int Vectors>
+    HWSPEC_INLINE void score(Floats (&dots)[Rows][Vectors], const KeyVector (&vectors)[Vectors], Index size,
+                             const float* queries, Index query_stride, EntryPrefetcher& ahead) const {
+        const T* keys[Vectors];
+        HWSPEC_UNROLL
+        for (int v = 0; v < Vectors; ++v) keys[v] = reinterpret_cast<const T*>(vectors[v].block) + vectors[v].offset;
+        unsigned line = ahead.fetched;
+        for (Index d = 0, at = 0; d < head_dim; ++d, at += size) {
+            Floats key[Vectors];
+            HWSPEC_UNROLL
+            for (int v = 0; v < Vectors; ++v) key[v] = load(keys[v] + at);
+            ahead.cover<Vectors * kLanes * sizeof(T)>(line, d);
+            HWSPEC_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                const Floats query = splat(queries[r * query_stride + d]);
+                HWSPEC_UNROLL
+                for (int v = 0; v < Vectors; ++v) dots[r][v] = mul_add(query, key[v], dots[r][v]);
+            }
+        }
+        ahead.fetched = line;
+    }
+};

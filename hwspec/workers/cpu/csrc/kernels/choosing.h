@@ -25,6 +25,7 @@ auto with_block_format(Format format, const Arguments&... arguments) {
 
 template <template <class> class Op, class... Arguments>
 auto with_format(Format format, const Arguments&... arguments) {
+    if (format == Format::coded) return Op<CodedFormat>::call(arguments...);
     if (format <= Format::int4) return with_own_format<Op>(format, arguments...);
     return with_block_format<Op>(format, arguments...);
 }

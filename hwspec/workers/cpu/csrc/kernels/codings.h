@@ -63,9 +63,8 @@ struct Int8 {
         }
         Floats length = larger(squares[0], squares[1]);
         for (int lane = 0; lane < kLanes; ++lane) length[lane] = std::sqrt(length[lane]);
-        const Floats scale = larger(most * larger(splat(1.0f / kMostWeight), length / kMostLength), splat(kLeastScale));
-        // Rounding the scale up to a bfloat16 before use keeps its error out of the weights.
-        return Floats((Words(scale) + 0xFFFF) & 0xFFFF0000);
+        const Floats scale = most * larger(splat(1.0f / kMostWeight), length / kMostLength);
+        return up_to_bfloat16(larger(scale, splat(kLeastScale)));
     }
 
     static HWSPEC_INLINE void restore(Floats (&weights)[kChunk]) { rotate(weights); }

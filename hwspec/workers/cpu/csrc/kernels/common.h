@@ -2,8 +2,8 @@
 
 constexpr Index kLine = 64;  // bytes in a cache line
 
-// For data that comes from memory. With AVX-512, fetching only as far as L2 is a fifth faster (measured on Zen 4).
-HWSPEC_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, kLanes == 16 ? 2 : 3); }
+// For data that comes from memory.
+HWSPEC_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, kTuning.fetches_to_l1 ? 3 : 2); }
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -11,14 +11,21 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 
-// The nearest bfloat16, in the low half of each word.
+// The nearest bfloat16, in the low half of each word. A value that is one already keeps its bits, even a NaN.
 HWSPEC_INLINE Words to_bfloat16(Floats v) {
     const Words bits = Words(v);
-    return (v == v ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+    const Words nan = (bits & 0xFFFF) == 0 ? bits : bits | 0x400000;
+    return (v == v ? bits + 0x7FFF + (bits >> 16 & 1) : nan) >> 16;
 }
 
+// The next bfloat16 from a positive number up. Rounding a scale so before its use keeps that error out of the integers.
+HWSPEC_INLINE Floats up_to_bfloat16(Floats v) { return Floats((Words(v) + 0xFFFF) & 0xFFFF0000); }
+
+HWSPEC_INLINE Bytes low_bytes(Words v) { return __builtin_convertvector(__builtin_convertvector(v & 0xFF, Shorts), Bytes); }
+
 HWSPEC_INLINE Floats load(const float* from) { return read<Floats>(from); }
-HWSPEC_INLINE Floats load(const BFloat16* from) { return Floats(load_shorts(from) << 16); }
+HWSPEC_INLINE Floats load(const BFloat16* from) { return Floats(load_high_shorts(from)); }
+HWSPEC_INLINE Floats load(const std::int8_t* from) { return __builtin_convertvector(load_bytes(from), Floats); }
 HWSPEC_INLINE Floats load(const Float16* from) { return load_halves(from); }
 HWSPEC_INLINE void store(float* to, Floats v) { write(to, v); }
 HWSPEC_INLINE void store(BFloat16* to, Floats v) { write(to, __builtin_convertvector(to_bfloat16(v), Shorts)); }

@@ -7,26 +7,8 @@
 //   kWeightBytes, pack, unpack   one chunk of one panel, to and from floats as [kChunk][kPanel]
 //   kInputBytes, stage           one chunk of one token, in the form that `accumulate` reads
 //   kRows, accumulate            adds one chunk's products for up to kRows tokens, in input order
+//   add_step                     the same for a step of one panel; only bfloat16 needs it, for `CodedFormat`
 //   kTwoPanelRows                the most tokens for which it should take two panels at once
-
-constexpr int kPanel = 2 * kLanes;
-constexpr int kChunk = 32;
-
-// Fetches later weights while these are in use, as several streams, which keep more reads in flight than one.
-struct Prefetcher {
-    std::uintptr_t next;
-    Index apart, step;
-
-    template <Index BytesUsed, int Panels>
-    HWSPEC_INLINE void fetch() {
-        constexpr int kStreams = Panels < 2 ? 2 : Panels;
-        HWSPEC_UNROLL
-        for (Index used = 0; used < BytesUsed; used += kStreams * kLine, next += step) {
-            HWSPEC_UNROLL
-            for (int s = 0; s < kStreams; ++s) prefetch(reinterpret_cast<const void*>(next + s * apart));
-        }
-    }
-};
 
 // One input's weights for a panel.
 template <class T>
@@ -81,26 +63,31 @@ struct FloatFormat {
     template <int Rows, int Panels>
     static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
-        constexpr int kAtOnce = kPanel * sizeof(T) < 32 ? 8 : 4;  // at least two cache lines
-        const float* x = reinterpret_cast<const float*>(staged);
         HWSPEC_NO_UNROLL
-        for (const float* end = x + kChunk; x < end; x += kAtOnce, chunk += kAtOnce * kPanel * sizeof(T)) {
-            ahead.fetch<Panels * kAtOnce * kPanel * sizeof(T), Panels>();
+        for (int step = 0; step < kSteps; ++step, chunk += kWeightBytes / kSteps, staged += kInputBytes / kSteps) {
             HWSPEC_UNROLL
-            for (int k = 0; k < kAtOnce; ++k) {
-                HWSPEC_UNROLL
-                for (int p = 0; p < Panels; ++p) {
-                    Floats low, high;
-                    load_pair(reinterpret_cast<const T*>(chunk + p * second_panel) + k * kPanel, low, high);
-                    HWSPEC_UNROLL
-                    for (int r = 0; r < Rows; ++r) {
-                        const Floats input = splat(x[r * kChunk + k]);
-                        sums[r][2 * p] = mul_add(input, low, sums[r][2 * p]);
-                        sums[r][2 * p + 1] = mul_add(input, high, sums[r][2 * p + 1]);
-                    }
-                    // Inputs that the compiler kept for the next panel would push sums out of the registers.
-                    if (Rows > 2 && Panels > 1) asm("" : "+r"(x));
-                }
+            for (int p = 0; p < Panels; ++p) {
+                ahead.fetch<kWeightBytes, Panels>(step, p);
+                add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
+            }
+        }
+    }
+
+    // Adds the products of one step of one panel. `staged` is at that step too.
+    template <int Rows, int Panels>
+    static HWSPEC_INLINE void add_step(Floats (&sums)[Rows][2 * Panels], int panel, const void* weights,
+                                       const char* staged) {
+        // Inputs that the compiler kept for the next panel would push sums out of the registers.
+        if (Rows > 1 && Panels > 1) asm volatile("" : "+r"(staged));
+        HWSPEC_UNROLL
+        for (int k = 0; k < 4; ++k) {
+            Floats low, high;
+            load_pair(static_cast<const T*>(weights) + k * kPanel, low, high);
+            HWSPEC_UNROLL
+            for (int r = 0; r < Rows; ++r) {
+                const Floats input = splat(read<float>(staged + r * kInputBytes + k * sizeof(float)));
+                sums[r][2 * panel] = mul_add(input, low, sums[r][2 * panel]);
+                sums[r][2 * panel + 1] = mul_add(input, high, sums[r][2 * panel + 1]);
             }
         }
     }

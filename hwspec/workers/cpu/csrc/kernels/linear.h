@@ -2,6 +2,8 @@
 
 constexpr Index kSlabChunks = 32;  // this much of a tile of tokens stays in L1 while panels pass over it
 constexpr Index kSlabPanels = 8;   // this many panels of that depth stay in L2 while tiles pass over them
+// So few tiles do not pay for moving a whole slab of decoded weights through the caches, and take one panel at a time.
+constexpr Index kFewTiles = 3;
 
 // Some tokens times the rows of a matrix that are in one format. Several of these share the threads at once.
 struct Multiplication {
@@ -39,6 +41,7 @@ struct Linear : Multiplication {
         job->staged_bytes = round_up(job->tokens * job->chunks * W::kInputBytes, kLine);
         // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
         job->task_panels = std::clamp<Index>(all_panels / (16 * threads), 1, kSlabPanels);
+        if (kIsCoded<W> && job->tiles.count <= kFewTiles) job->task_panels = 1;
         // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
         if (job->tiles.count == 1)
             job->task_panels = job->tokens == 1 && all_panels >= 64 * threads ? 4
@@ -68,7 +71,10 @@ struct Linear : Multiplication {
     void run(Index task) const {
         if (tiles.count == 1) return run_streamed(task);
         const Index first = task * task_panels, end = std::min(panels, first + task_panels);
-        for (Index chunk = 0; chunk < chunks; chunk += kSlabChunks) run_slab(first, end, chunk);
+        Decoder decoders[kSlabPanels] = {};
+        for (Index panel = first; kIsCoded<W> && panel < end; ++panel)
+            decoders[panel - first] = CodedFormat::decoder_at(matrix, panel);
+        for (Index chunk = 0; chunk < chunks; chunk += kSlabChunks) run_slab(first, end, chunk, decoders);
     }
 
     // With one tile each weight is used once, and memory sets the pace. A task's panels come from equal parts of the
@@ -78,27 +84,41 @@ struct Linear : Multiplication {
         if (task_panels > 1 && (first + (task_panels - 1) * apart + 1) * kPanel <= matrix.outputs) {
             Product product = locate(first, 0, chunks, 0, tiles.rows);
             product.second_weights = apart * chunks * W::kWeightBytes;
-            product.ahead = Lookahead::several(product.weights, W::kWeightBytes, product.second_weights, task_panels);
+            product.ahead = Lookahead::streamed(product.weights, W::kWeightBytes, task_panels, product.second_weights);
             product.second_out = apart * kPanel;
             product.second_start = matrix.bias ? product.second_out : 0;
+            for (Index p = 0; kIsCoded<W> && p < task_panels; ++p)
+                product.decoders[p] = CodedFormat::decoder_at(matrix, first + p * apart);
             if (task_panels == 4) return multiply<W, 1, 4>(product);
             return multiply_rows<W, W::kTwoPanelRows, 2>(int(tiles.rows), product);
         }
-        for (Index panel = first; panel < panels; panel += apart)
-            finish(locate(panel, 0, chunks, 0, tiles.rows), panel, int(tiles.rows));
+        for (Index panel = first; panel < panels; panel += apart) {
+            Product product = locate(panel, 0, chunks, 0, tiles.rows);
+            if (kIsCoded<W>) product.decoders[0] = CodedFormat::decoder_at(matrix, panel);
+            finish<W>(product, panel, int(tiles.rows));
+        }
     }
 
     // Every tile passes over this slab, and fetches its share of the next, so that memory is never idle or awaited.
-    void run_slab(Index first, Index end, Index chunk) const {
+    void run_slab(Index first, Index end, Index chunk, [[maybe_unused]] Decoder* decoders) const {
         const Index depth = std::min(kSlabChunks, chunks - chunk);
         const Index to_next = (chunk + depth < chunks ? depth : task_panels * chunks - chunk) * W::kWeightBytes;
+        using Decoded = std::conditional_t<kIsCoded<W>, BFloat16Format, W>;
+        constexpr Index kSlabBytes = kSlabChunks * Decoded::kWeightBytes;
+        char* const decoded = kIsCoded<W> ? static_cast<char*>(task_scratch(task_panels * kSlabBytes)) : nullptr;
         for (Index tile = 0; tile < tiles.count; ++tile) {
             const Index token = tiles.start(tile);
             const int rows = tiles.size(tile);
             for (Index panel = first; panel < end; ++panel) {
                 Product product = locate(panel, chunk, depth, token, rows);
                 product.ahead = Lookahead::shared(product.weights + to_next, W::kWeightBytes, depth, tile, tiles.count);
-                finish(product, panel, rows);
+                if constexpr (kIsCoded<W>) {
+                    // The first tile decodes the weights for all of them.
+                    char* own = decoded + (panel - first) * kSlabBytes;
+                    if (tile == 0) W::decode(decoders[panel - first], product.weights, depth, own);
+                    product.weights = own;
+                }
+                finish<Decoded>(product, panel, rows);
             }
         }
     }
@@ -113,17 +133,19 @@ struct Linear : Multiplication {
         product.out_stride = out_stride;
         product.start = chunk > 0 ? product.out : matrix.bias ? matrix.bias + panel * kPanel : zeros;
         product.start_stride = chunk > 0 ? out_stride : 0;
-        product.ahead = Lookahead::single(product.weights, W::kWeightBytes);
+        product.ahead = Lookahead::streamed(product.weights, W::kWeightBytes, 1, 0);
         return product;
     }
 
+    template <class Read>
     HWSPEC_INLINE void finish(const Product& product, Index panel, int rows) const {
         const Index width = matrix.outputs - panel * kPanel;
-        if (width >= kPanel) return multiply_rows<W>(rows, product);
-        finish_narrow(product, width, rows);
+        if (width >= kPanel) return multiply_rows<Read>(rows, product);
+        finish_narrow<Read>(product, width, rows);
     }
 
     // The last panel may be wider than what is left of a row.
+    template <class Read>
     static void finish_narrow(const Product& product, Index width, int rows) {
         float sums[W::kRows][kPanel] = {};
         Product padded = product;
@@ -131,7 +153,7 @@ struct Linear : Multiplication {
         padded.start_stride = padded.out_stride = kPanel;
         const Index bytes = width * sizeof(float);
         for (int r = 0; r < rows; ++r) std::memcpy(sums[r], product.start + r * product.start_stride, bytes);
-        multiply_rows<W>(rows, padded);
+        multiply_rows<Read>(rows, padded);
         for (int r = 0; r < rows; ++r) std::memcpy(product.out + r * product.out_stride, sums[r], bytes);
     }
 };

@@ -13,8 +13,8 @@ Index matrix_bytes(Format format, Index outputs, Index inputs) {
 template <int Bit, int... Lane>
 HWSPEC_INLINE void exchange(Floats& low, Floats& high, std::integer_sequence<int, Lane...>) {
     const Floats old = low;
-    low = HWSPEC_SHUFFLE(old, high, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
-    high = HWSPEC_SHUFFLE(old, high, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
+    low = HWSPEC_SHUFFLE(Ints, old, high, (Lane & Bit ? kLanes + Lane - Bit : Lane)...);
+    high = HWSPEC_SHUFFLE(Ints, old, high, (Lane & Bit ? kLanes + Lane : Lane + Bit)...);
 }
 
 template <int Bit = 1>
@@ -49,31 +49,38 @@ __attribute__((noinline)) void read_chunk(const void* const* rows, const Matrix&
     }
 }
 
-template <class W>
-struct Pack {
+// The floats that a matrix is made from.
+struct Source {
     const void* const* rows;
     Type type;
     const Matrix& matrix;
 
-    static void call(int threads, const void* const* rows, Type type, const Matrix& matrix) {
-        threads = threads_for(matrix.outputs * matrix.inputs, threads);
-        launch(threads, ceil_div(matrix.outputs, kPanel), Pack{rows, type, matrix});
+    void read(Index panel, Index chunk, float* values) const {
+        if (type == Type::float32) read_chunk<float>(rows, matrix, panel * kPanel, chunk * kChunk, values);
+        if (type == Type::bfloat16) read_chunk<BFloat16>(rows, matrix, panel * kPanel, chunk * kChunk, values);
+        if (type == Type::float16) read_chunk<Float16>(rows, matrix, panel * kPanel, chunk * kChunk, values);
+    }
+};
+
+template <class W>
+struct Pack : Source {
+    static void call(int threads, const Source& source) {
+        threads = threads_for(source.matrix.outputs * source.matrix.inputs, threads);
+        launch(threads, ceil_div(source.matrix.outputs, kPanel), Pack{source});
     }
 
     void run(Index panel, int) const {
-        char* chunk = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
-        for (Index input = 0; input < matrix.inputs; input += kChunk, chunk += W::kWeightBytes) {
+        char* to = matrix.data + panel * PanelBytes<W>::call(matrix.inputs);
+        for (Index chunk = 0; chunk * kChunk < matrix.inputs; ++chunk, to += W::kWeightBytes) {
             float values[kChunk * kPanel];
-            if (type == Type::float32) read_chunk<float>(rows, matrix, panel * kPanel, input, values);
-            if (type == Type::bfloat16) read_chunk<BFloat16>(rows, matrix, panel * kPanel, input, values);
-            if (type == Type::float16) read_chunk<Float16>(rows, matrix, panel * kPanel, input, values);
-            W::pack(values, chunk);
+            read(panel, chunk, values);
+            W::pack(values, to);
         }
     }
 };
 
 void pack(int threads, const void* const* rows, Type type, const Matrix& matrix) {
-    with_own_format<Pack>(matrix.format, threads, rows, type, matrix);
+    with_own_format<Pack>(matrix.format, threads, Source{rows, type, matrix});
 }
 
 template <class W>
@@ -112,10 +119,14 @@ struct Embed {
     void run(Index token, int) const {
         const Index id = token_ids[token];
         const char* panel = table.data + id / kPanel * PanelBytes<W>::call(table.inputs);
+        [[maybe_unused]] Decoder decoder = kIsCoded<W> ? CodedFormat::decoder_at(table, id / kPanel) : Decoder{};
         for (Index chunk = 0; chunk * kChunk < table.inputs; ++chunk) {
             float values[kChunk * kPanel];
             const int place = chunk % W::kBlockChunks;
-            W::unpack(panel + (chunk - place) * W::kWeightBytes, place, values);
+            const char* block = panel + (chunk - place) * W::kWeightBytes;
+            alignas(kLine) char decoded[BFloat16Format::kWeightBytes];
+            if constexpr (kIsCoded<W>) W::decode(decoder, block, 1, decoded);
+            W::unpack(kIsCoded<W> ? decoded : block, place, values);
             for (Index k = 0, column = chunk * kChunk; k < kChunk && column < table.inputs; ++k, ++column)
                 out[token * table.inputs + (table.order ? table.order[column] : column)] =
                     values[k * kPanel + id % kPanel];

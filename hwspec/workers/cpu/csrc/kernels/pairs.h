@@ -34,18 +34,30 @@ struct BFloat16Format {
     template <int Rows, int Panels>
     static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
-        constexpr Index kPairBytes = 2 * sizeof(BFloat16), kStepBytes = kPanel * kPairBytes;
         HWSPEC_NO_UNROLL
-        for (const char* end = staged + kInputBytes; staged < end; staged += kPairBytes, chunk += kStepBytes) {
-            ahead.fetch<Panels * kStepBytes, Panels>();
+        for (int step = 0; step < kSteps; ++step, chunk += kWeightBytes / kSteps, staged += kInputBytes / kSteps) {
+            HWSPEC_UNROLL
+            for (int p = 0; p < Panels; ++p) {
+                ahead.fetch<kWeightBytes, Panels>(step, p);
+                add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
+            }
+        }
+    }
+
+    template <int Rows, int Panels>
+    static HWSPEC_INLINE void add_step(Floats (&sums)[Rows][2 * Panels], int panel, const void* weights,
+                                       const char* staged) {
+        // Inputs that the compiler kept for the next panel would push sums out of the registers.
+        if (Rows > 1 && Panels > 1) asm volatile("" : "+r"(staged));
+        HWSPEC_UNROLL
+        for (int pair = 0; pair < 2; ++pair) {
+            const Words* both = static_cast<const Words*>(weights) + 2 * pair;
+            const Words low = read<Words>(both), high = read<Words>(both + 1);
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {
-                const Words input = Words{} + read<std::uint32_t>(staged + r * kInputBytes);
-                HWSPEC_UNROLL
-                for (int v = 0; v < 2 * Panels; ++v) {
-                    const Words weights = read<Words>(chunk + v / 2 * second_panel + v % 2 * sizeof(Words));
-                    sums[r][v] = dot_pairs(sums[r][v], weights, input);
-                }
+                const Words input = Words{} + read<std::uint32_t>(staged + r * kInputBytes + 4 * pair);
+                sums[r][2 * panel] = dot_pairs(sums[r][2 * panel], low, input);
+                sums[r][2 * panel + 1] = dot_pairs(sums[r][2 * panel + 1], high, input);
             }
         }
     }

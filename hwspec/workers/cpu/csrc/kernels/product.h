@@ -1,35 +1,5 @@
 // One register tile of the matrix product.
 
-// What a product prefetches. A position moves on by `per_chunk`, and the streams lie `apart` from there on.
-struct Lookahead {
-    static constexpr Index kNear = kLanes == 16 ? 8192 : 2048, kSpan = 32768;
-    std::uintptr_t position;
-    Index per_chunk, apart, step;
-    std::uintptr_t fold;  // in these low bits of the position, the streams move at half its pace
-
-    // For several panels: each a little way on.
-    static Lookahead several(const char* weights, Index chunk_bytes, Index apart, Index panels) {
-        return {std::uintptr_t(weights) + kNear / panels, chunk_bytes, apart, kLine, 0};
-    }
-
-    // For one panel: the next span of memory, as its two halves.
-    static Lookahead single(const char* weights, Index chunk_bytes) {
-        return {std::uintptr_t(weights) + kSpan, chunk_bytes, kSpan / 2, kLine, kSpan - 1};
-    }
-
-    // For one of several tiles: its share of both halves of a later run of chunks.
-    static Lookahead shared(const char* later, Index chunk_bytes, Index chunks, Index tile, Index tiles) {
-        const Index share = ceil_div(chunk_bytes / 2, tiles), apart = chunks * chunk_bytes / 2;
-        return {std::uintptr_t(later) + tile * share * chunks, share, apart, ceil_div(kLine, tiles), 0};
-    }
-
-    HWSPEC_INLINE Prefetcher next_chunk() {
-        const Prefetcher prefetcher{position - (position & fold) / 2, apart, step};
-        position += per_chunk;
-        return prefetcher;
-    }
-};
-
 // One register tile: some tokens times up to four panels, over some chunks.
 struct Product {
     const char* weights;
@@ -41,6 +11,7 @@ struct Product {
     Index out_stride;
     Lookahead ahead;
     Index second_weights, second_start, second_out;  // how far on these are for each further panel
+    Decoder decoders[4];                             // one for each panel, if they are coded
 };
 
 template <class W, int Rows, int Panels>
@@ -54,11 +25,18 @@ __attribute__((noinline)) void multiply(const Product& product) {
     }
     const char *weights = product.weights, *staged = product.staged;
     Lookahead ahead = product.ahead;
+    Decoder decoders[Panels];
+    HWSPEC_UNROLL
+    for (int p = 0; p < Panels; ++p) decoders[p] = product.decoders[p];
+    const Index second_weights = product.second_weights;
     for (Index chunk = 0; chunk < product.chunks; chunk += W::kBlockChunks) {
         HWSPEC_NO_UNROLL
-        for (int place = 0; place < W::kBlockChunks; ++place, staged += Rows * W::kInputBytes)
-            W::template accumulate<Rows, Panels>(sums, weights, place, product.second_weights, staged,
-                                                 ahead.next_chunk());
+        for (int place = 0; place < W::kBlockChunks; ++place, staged += Rows * W::kInputBytes) {
+            if constexpr (kIsCoded<W>)
+                W::template accumulate<Rows, Panels>(sums, weights, decoders, second_weights, staged, ahead.next_chunk());
+            else
+                W::template accumulate<Rows, Panels>(sums, weights, place, second_weights, staged, ahead.next_chunk());
+        }
         weights += W::kBlockChunks * W::kWeightBytes;
     }
     float* const out = product.out;

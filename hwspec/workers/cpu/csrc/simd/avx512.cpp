@@ -8,6 +8,7 @@ namespace hwspec {
 namespace {
 
 #include "avx512.h"
+#include "avx512_intel.h"
 
 constexpr bool kUnsignedWeights = true, kShortSums = true;
 

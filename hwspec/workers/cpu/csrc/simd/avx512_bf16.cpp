@@ -9,6 +9,18 @@ namespace {
 
 #include "avx512_vnni.h"
 
+// The fetching was measured on AMD Zen 4, where stopping at L2 is a fifth faster.
+constexpr Tuning kTuning{
+    /* streams */ 2,
+    /* part_bytes */ 16384,
+    /* near_bytes */ 8192,
+    /* fetches_to_l1 */ false,
+    /* unrolled_steps */ 8,
+    /* two_panel_integer_rows */ 8,
+    /* two_panel_block_rows */ 4,
+    /* codes_weights */ true,
+};
+
 #define HWSPEC_DOT_PAIRS
 HWSPEC_INLINE Floats dot_pairs(Floats sum, Words w, Words x) { return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x)); }
 

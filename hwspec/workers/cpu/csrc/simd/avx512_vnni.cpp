@@ -7,6 +7,7 @@ HWSPEC_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni
 namespace hwspec {
 namespace {
 
+#include "avx512_intel.h"
 #include "avx512_vnni.h"
 
 #include "../kernels/all.h"

@@ -7,12 +7,34 @@ namespace {
 constexpr int kLanes = 4, kRegisters = 16;
 #include "vectors.h"
 
+// Without a byte shuffle, decoding weights costs far more than it saves.
+constexpr Tuning kTuning{
+    /* streams */ 2,
+    /* part_bytes */ 16384,
+    /* near_bytes */ 2048,
+    /* fetches_to_l1 */ true,
+    /* unrolled_steps */ 1,
+    /* two_panel_integer_rows */ 3,
+    /* two_panel_block_rows */ 2,
+    /* codes_weights */ false,
+};
+
 HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 HWSPEC_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
-HWSPEC_INLINE Words load_shorts(const void* from) { return __builtin_convertvector(read<Shorts>(from), Words); }
+HWSPEC_INLINE Words load_high_shorts(const void* from) { return __builtin_convertvector(read<Shorts>(from), Words) << 16; }
+
+HWSPEC_INLINE Ints load_bytes(const void* from) {
+    return Ints(__builtin_convertvector(read<Bytes>(from), Words) << 24) >> 24;
+}
+
+__attribute__((noinline)) Words look_up(Words table, Words codes) {
+    WideBytes found;
+    for (int i = 0; i < 4 * kLanes; ++i) found[i] = WideBytes(table)[WideBytes(codes)[i]];
+    return Words(found);
+}
 
 HWSPEC_INLINE Floats load_halves(const void* from) {
-    const Words half = load_shorts(from);
+    const Words half = load_high_shorts(from) >> 16;
     const Ints magnitude = Ints(half & 0x7FFF);
     const Ints normal = (magnitude << 13) + (112 << 23);
     const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cfloat>
 #include <cmath>
@@ -13,10 +14,12 @@
 #include <utility>
 #include <vector>
 
+#include "../cache_blocks.h"
 #include "../kernels.h"
 #include "../memory.h"
 #include "../pool.h"
 #include "../recurrent_rows.h"
+#include "tuning.h"
 
 #define HWSPEC_PRAGMA(text) _Pragma(#text)
 #define HWSPEC_INLINE inline __attribute__((always_inline))
@@ -25,7 +28,7 @@
 #define HWSPEC_UNROLL _Pragma("unroll")
 #define HWSPEC_NO_UNROLL _Pragma("nounroll")
 #define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(unroll count)
-#define HWSPEC_SHUFFLE(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#define HWSPEC_SHUFFLE(Lanes, a, b, lanes) __builtin_shufflevector(a, b, lanes)
 #define HWSPEC_BEGIN_TARGET(features) \
     HWSPEC_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HWSPEC_END_TARGET _Pragma("clang attribute pop")
@@ -33,7 +36,7 @@
 #define HWSPEC_UNROLL _Pragma("GCC unroll 16")
 #define HWSPEC_NO_UNROLL _Pragma("GCC unroll 1")
 #define HWSPEC_UNROLL_BY(count) HWSPEC_PRAGMA(GCC unroll count)
-#define HWSPEC_SHUFFLE(a, b, lanes) __builtin_shuffle(a, b, Ints{lanes})
+#define HWSPEC_SHUFFLE(Lanes, a, b, lanes) __builtin_shuffle(a, b, Lanes{lanes})
 #define HWSPEC_BEGIN_TARGET(features) _Pragma("GCC push_options") HWSPEC_PRAGMA(GCC target(features))
 #define HWSPEC_END_TARGET _Pragma("GCC pop_options")
 #endif
