@@ -104,6 +104,7 @@ class SpeculationConfig(Options):
     acceptance: str = "coupled"
     disable_by_batch_size: int | None = None
     draft_tensor_parallel_size: int | None = None  # None: the target's if the draft can be split so, else 1
+    allow_lookup: bool = True  # whether a strong n-gram match may take a model's place, where the length is "auto"
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
     suffix_corpus_tokens: int | None = None  # of earlier outputs to keep; 0 keeps none
@@ -129,6 +130,9 @@ class SpeculationConfig(Options):
         self._check_integer("prompt_lookup_max", self.prompt_lookup_min or 1, MAX_PROMPT_LOOKUP)
         if self.method != "ngram" and (self.prompt_lookup_min or self.prompt_lookup_max):
             raise InvalidInputError("prompt_lookup_min and prompt_lookup_max need method='ngram'")
+        self._check_flags("allow_lookup")
+        if self.method == "ngram" and not self.allow_lookup:
+            raise InvalidInputError("allow_lookup=False would leave method='ngram' no drafts")
         self._check_integer(
             "suffix_corpus_tokens", MIN_CORPUS_TOKENS if self.suffix_corpus_tokens else 0, MAX_CORPUS_TOKENS
         )

@@ -30,6 +30,11 @@ class _Sample(NamedTuple):
     number: int  # how many passes had been timed by then
 
 
+class _Points(NamedTuple):
+    tokens: np.ndarray
+    seconds: np.ndarray
+
+
 class CostCurve:
     """The seconds of a pass by its number of tokens: recent medians, joined by straight lines."""
 
@@ -38,7 +43,7 @@ class CostCurve:
         self._growth, self._model = growth, model
         self._samples: dict[int, deque[_Sample]] = {}  # by size class
         self._num_timed = 0
-        self._tokens = self._seconds = np.zeros(1)  # the curve's points
+        self._fitted: _Points | None = None  # None once a timing has outdated them
         self._discounts = np.full(_size_class(2.0**32) + 1, DISCOUNTS[0])  # by size class
 
     def __bool__(self) -> bool:
@@ -48,17 +53,21 @@ class CostCurve:
     @property
     def largest(self) -> float:
         """The tokens of the longest pass timed."""
-        return float(self._tokens[-1])
+        return float(self._points.tokens[-1])
 
     def has_timed(self, tokens: int) -> bool:
         return _size_class(tokens) in self._samples
+
+    def is_well_timed(self, tokens: int) -> bool:
+        """Whether one more timing of this size is unlikely to change much."""
+        return len(self._samples.get(_size_class(tokens), ())) == SAMPLES
 
     def cheapest_token(self, least_size: float) -> float | None:
         """The seconds for a token in the longest passes, or None if none of this size or more has been timed.
 
         The longest one is often the engine's first, which is slow, so the next longest counts too.
         """
-        tokens, seconds = self._tokens[-2:], self._seconds[-2:]
+        tokens, seconds = self._points.tokens[-2:], self._points.seconds[-2:]
         large = tokens >= least_size
         return float((seconds[large] / tokens[large]).min()) if large.any() else None
 
@@ -69,12 +78,12 @@ class CostCurve:
         samples.append(_Sample(tokens, seconds, self._num_timed))
         self._discounts[size] = DISCOUNTS[len(samples)] if len(samples) < len(DISCOUNTS) else 0.0
         self._forget_stale_classes()
-        self._fit()
+        self._fitted = None
 
     def __call__(self, tokens: np.ndarray | float, optimistic: bool = False) -> np.ndarray:
         """The seconds for each size. With `optimistic`, sizes that have few timings look cheaper."""
         beyond = np.maximum(tokens / max(self.largest, 1), 1)
-        seconds = np.interp(tokens, self._tokens, self._seconds) * beyond**self._growth
+        seconds = np.interp(tokens, *self._points) * beyond**self._growth
         if not optimistic:
             return seconds
         sizes = np.where(tokens <= EXACT_SIZES, np.ceil(tokens), _large_size_class(np.maximum(tokens, 1))).astype(int)
@@ -87,24 +96,30 @@ class CostCurve:
                 del self._samples[size]
                 self._discounts[size] = DISCOUNTS[0]
 
-    def _fit(self) -> None:
+    @property
+    def _points(self) -> _Points:
+        self._fitted = self._fitted or self._fit()
+        return self._fitted
+
+    def _fit(self) -> _Points:
         medians = [_median(samples) for _, samples in sorted(self._samples.items())]
-        self._tokens = np.array([0.0, *(sample.tokens for sample in medians)])
+        tokens = np.array([0.0, *(sample.tokens for sample in medians)])
         seconds = np.array([0.0, *(sample.seconds for sample in medians)])
         # Noise only adds time, so no pass is taken to cost more than a larger one did.
-        self._seconds = np.minimum.accumulate(seconds[::-1])[::-1]
+        points = _Points(tokens, np.minimum.accumulate(seconds[::-1])[::-1])
         if self._model and self._model.expert_bytes:
-            self._price_extra_experts(self._model)
+            self._price_extra_experts(points, self._model)
+        return points
 
-    def _price_extra_experts(self, model: WorkerInfo) -> None:
+    def _price_extra_experts(self, points: _Points, model: WorkerInfo) -> None:
         """Until the smallest pass is well timed, cap its time at the next larger one's times the ratio of their bytes.
 
         Otherwise one slow plain step would make a short draft look free, although its tokens bring more experts to
         read. The policy would then always draft, and never time a plain step again.
         """
         if len(self._samples) > 1 and self._discounts[min(self._samples)]:
-            share = model.pass_bytes(self._tokens[1]) / model.pass_bytes(self._tokens[2])
-            self._seconds[1] = min(self._seconds[1], share * self._seconds[2])
+            share = model.pass_bytes(points.tokens[1]) / model.pass_bytes(points.tokens[2])
+            points.seconds[1] = min(points.seconds[1], share * points.seconds[2])
 
 
 def _median(samples: deque[_Sample]) -> _Sample:

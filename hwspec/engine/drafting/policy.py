@@ -18,6 +18,10 @@ from hwspec.workers.messages import StepResult, Work
 
 BySequence = dict[Sequence, int]
 
+# Planning takes most of a millisecond, which is much beside a small model's step. So while the same sequences run and
+# their passes are well timed, a plan is kept for this many seconds of steps.
+PLAN_LIFETIME = 0.05
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -70,6 +74,16 @@ class FixedLength:
         return source < self.traits.num_requested_sources and self.traits.serves(source, rules_of(sequence.params))
 
 
+@dataclass
+class _Decision:
+    """What was decided for some limits, before any probe."""
+
+    given: tuple[BySequence, BySequence, int]  # the arguments of `choose`
+    lengths: Lengths
+    may_probe: bool
+    seconds_left: float
+
+
 class AutoLength:
     """Picks the lengths, zero included, that measured costs and acceptance rates say are fastest."""
 
@@ -78,24 +92,16 @@ class AutoLength:
         self._acceptance = Acceptance(self._traits.num_free_sources)
         self._costs = Costs(target, speculation)
         self._prober = Prober(self._costs, self._topk)
+        self._decision: _Decision | None = None
 
     def choose(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> Lengths:
-        planner = self._planner(batch_size)
-        if not self._costs.target or planner.is_saturated(self._acceptance.hopeful_rate):
-            return Lengths()
-        plan, depths = self._plan_main_source(planner, limits)
-        free = self._plan_free_sources(planner, plan, depths, free_limits)
-        if not plan.depths.any():
-            if (probed := self._prober.choose(limits, batch_size)) is None:
-                return Lengths({}, free)
-            return Lengths({probed: 1}, free, node_prices=self._node_prices(planner, plan))
-        if not self._traits.stops_early:
-            return Lengths(depths, free)
-        extra, min_confidence = planner.early_stopping(plan, self._acceptance.main.rate)
-        greatest_depth = int(plan.depths.max())
-        deepest = [sequence for sequence, depth in depths.items() if depth == greatest_depth]
-        depths |= {sequence: min(depths[sequence] + extra, limits[sequence]) for sequence in deepest}
-        return Lengths(depths, free, min_confidence, self._node_prices(planner, plan))
+        given, decision = (limits, free_limits, batch_size), self._decision
+        if decision is None or decision.given != given:
+            decision = self._decision = _Decision(given, *self._decide(*given), PLAN_LIFETIME)
+        if not decision.may_probe or (probed := self._prober.choose(limits, batch_size)) is None:
+            return decision.lengths
+        self._decision, planner = None, self._planner(batch_size)  # The probe may change everything.
+        return Lengths({probed: 1}, decision.lengths.free, node_prices=self._node_prices(planner, planner.plain()))
 
     def wants_prompt(self, sequence: Sequence, batch_size: int) -> bool:
         if not self._costs.draft:
@@ -117,6 +123,31 @@ class AutoLength:
         self._costs.record(zip(sequences, work, result.results, strict=True), result)
         if waited is not None:
             self._costs.record_wait(waited, result)
+        self._age_decision(work, result)
+
+    def _age_decision(self, work: tuple[Work, ...], result: StepResult) -> None:
+        if decision := self._decision:
+            decision.seconds_left -= result.seconds
+            size = sum(item.num_tokens + outcome.draft_width for item, outcome in zip(work, result.results, strict=True))
+            if decision.seconds_left <= 0 or not self._costs.target.is_well_timed(size):
+                self._decision = None
+
+    def _decide(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> tuple[Lengths, bool]:
+        """The lengths, and whether a probe may be added to them."""
+        planner = self._planner(batch_size)
+        if not self._costs.target or planner.is_saturated(self._acceptance.hopeful_rate):
+            return Lengths(), False
+        plan, depths = self._plan_main_source(planner, limits)
+        free = self._plan_free_sources(planner, plan, depths, free_limits)
+        if not plan.depths.any():
+            return Lengths({}, free), True
+        if not self._traits.stops_early:
+            return Lengths(depths, free), False
+        extra, min_confidence = planner.early_stopping(plan, self._acceptance.main.rate)
+        greatest_depth = int(plan.depths.max())
+        deepest = [sequence for sequence, depth in depths.items() if depth == greatest_depth]
+        depths |= {sequence: min(depths[sequence] + extra, limits[sequence]) for sequence in deepest}
+        return Lengths(depths, free, min_confidence, self._node_prices(planner, plan)), False
 
     def _planner(self, batch_size: int) -> Planner:
         return Planner(self._costs, batch_size, self._traits.max_depth, self._topk, self._acceptance.leaves)

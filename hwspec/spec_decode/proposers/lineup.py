@@ -48,7 +48,8 @@ class Lineup:
     @property
     def looks_up(self) -> bool:
         """Whether n-gram lookup goes before the model, although the user did not ask for it."""
-        return self.draft is not None and not self.config.learns_suffixes and self._may_shorten_chains
+        is_wanted = self.config.allow_lookup and not self.config.learns_suffixes
+        return self.draft is not None and is_wanted and self._may_shorten_chains
 
     @property
     def adds_leaves(self) -> bool:

@@ -169,7 +169,11 @@ class KernelOps(Ops):
         return self._launch(len(window.token_ids)).call(partial(_columns, columns), len(columns), window)
 
     def concat(self, *parts: Tensor) -> Tensor:
-        return self._launch(parts[0].shape[0]).call(_concat, sum(part.shape[1] for part in parts), *parts)
+        launch = self._launch(parts[0].shape[0])
+        out = launch.output(sum(part.shape[1] for part in parts))
+        launch.program.concat([launch.buffer(part) for part in parts], launch.buffer(out))
+        launch.finish()
+        return out
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
         return self._launch(x.shape[0]).call(group.all_reduce, x.shape[1], x)
@@ -299,10 +303,6 @@ class KernelOps(Ops):
 def _columns(columns: range, window: Window) -> Tensor:
     assert window.states is not None
     return torch.from_numpy(window.states.float().numpy()[:, columns.start : columns.stop].copy())
-
-
-def _concat(*parts: Tensor) -> Tensor:
-    return torch.from_numpy(np.concatenate([part.numpy() for part in parts], axis=1))
 
 
 def _full_width_norm(norms: tuple[Norm, Norm], group: Group, qkv: Tensor) -> Tensor:

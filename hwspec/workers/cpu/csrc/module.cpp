@@ -115,6 +115,7 @@ PYBIND11_MODULE(_kernels, module) {
         .def("experts", &Program::experts)
         .def("add_gated", &Program::add_gated)
         .def("add", &Program::add)
+        .def("concat", &Program::concat)
         .def("sigmoid_gate", &Program::sigmoid_gate)
         .def("multiply", &Program::multiply)
         .def("softcap", &Program::softcap)

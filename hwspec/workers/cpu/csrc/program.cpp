@@ -93,6 +93,21 @@ void Program::add(const py::array& x, const py::array& y, const py::array& out) 
     });
 }
 
+void Program::concat(const std::vector<py::array>& parts, const py::array& out) {
+    std::vector<std::pair<const float*, Index>> sources;  // each with its width
+    Index total = 0;
+    for (const py::array& part : parts) {
+        const float* from = keep(part, "a part", {max_tokens_, kAny});
+        total += sources.emplace_back(from, part.shape(1)).second;
+    }
+    float* const start = keep(out, "out", {max_tokens_, total});
+    append([=](const Kernels&, int, const Window& window) {
+        float* to = start;
+        for (Index token = 0; token < window.tokens; ++token)
+            for (const auto& [from, width] : sources) to = std::copy_n(from + token * width, width, to);
+    });
+}
+
 void Program::sigmoid_gate(const py::array& x, const py::array& gate, const py::array& out) {
     const float* from = keep(x, "x", {max_tokens_, kAny});
     const Index width = x.shape(1);

@@ -35,6 +35,7 @@ public:
                  const py::array& out);
     void add_gated(const py::array& x, const py::array& shared, const py::array& gate, const py::array& out);
     void add(const py::array& x, const py::array& y, const py::array& out);
+    void concat(const std::vector<py::array>& parts, const py::array& out);
     void sigmoid_gate(const py::array& x, const py::array& gate, const py::array& out);
     void multiply(const py::array& x, float factor, const py::array& out);
     void softcap(const py::array& x, float cap, const py::array& out);
