@@ -1,0 +1,1 @@
+"""This checkout against another one, such as the last release."""
