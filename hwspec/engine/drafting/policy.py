@@ -128,7 +128,9 @@ class AutoLength:
     def _age_decision(self, work: tuple[Work, ...], result: StepResult) -> None:
         if decision := self._decision:
             decision.seconds_left -= result.seconds
-            size = sum(item.num_tokens + outcome.draft_width for item, outcome in zip(work, result.results, strict=True))
+            size = sum(
+                item.num_tokens + outcome.draft_width for item, outcome in zip(work, result.results, strict=True)
+            )
             if decision.seconds_left <= 0 or not self._costs.target.is_well_timed(size):
                 self._decision = None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,45 +14,41 @@ from hwspec.sampling.sampler import Rows, Sampler, Stage
 # The target accepts a token more often than an unsure draft predicts. On the benchmark's models, acceptance against the
 # draft's probability is a line with this intercept.
 LEAST_AGREEMENT = 0.15
-_TINY = 1e-30
+# Tokens this far below the chosen one have next to no probability, even together.
+NEGLIGIBLE_NATS = 10
 
 
-class RankedChoices:
-    """Goes down the tokens of N rows of scores on the host, from the one that the draft chose to less likely ones.
+class Choices:
+    """The tokens that the target may choose at one place, as the draft sees them. It reads values, so only the host can.
 
-    >>> choices = RankedChoices(sampler, scores, rows, chosen)
-    >>> first_chance = choices.confidence()
-    >>> second, share = choices.next()
+    This runs between two passes, when the CPU's caches have lost all code and data. So it looks at the few tokens
+    that matter, with few calls.
     """
 
-    def __init__(self, sampler: Sampler, scores: Tensor, rows: Rows, chosen: Tensor) -> None:
-        self._sampler, self._scores, self._rows, self._chosen = sampler, scores, rows, chosen
-        self._probs = scores.softmax(dim=1).numpy()
-        self._each_row = np.arange(len(chosen))
-        self._mass_left = np.ones(len(chosen))  # of the latest token and all below it
-        self._left: Tensor | None = None  # the scores without the tokens above the latest
+    def __init__(self, sampler: Sampler, scores: Tensor, rows: Rows, index: int, chosen: int) -> None:
+        """For row `index` of the scores, in which the draft chose the token `chosen`."""
+        row = scores.numpy()[index]
+        self._tokens = (row >= row[chosen] - NEGLIGIBLE_NATS).nonzero()[0]
+        near = row[self._tokens]
+        self._weights = self._favoured = np.exp(near - near.max(), dtype=np.float64)
+        if Stage.NOISE in rows.stages:  # Noise that favours a token here favours it in the target too.
+            noise = _noise(sampler, rows[index : index + 1], torch.from_numpy(self._tokens)[None])
+            self._favoured = self._weights * np.exp(np.asarray(noise)[0])
+        self._weight_left = float(self._weights.sum())
+        self.confidence = LEAST_AGREEMENT + (1 - LEAST_AGREEMENT) * self._take(int(self._tokens.searchsorted(chosen)))
 
-    def confidence(self) -> np.ndarray:
-        """[N]: the chance that the target chooses the draft's own token too. Call it before `next`."""
-        return LEAST_AGREEMENT + (1 - LEAST_AGREEMENT) * self._share()
+    def runners_up(self) -> Iterator[tuple[int, float]]:
+        """The other tokens from the likeliest on, each with the chance that it is chosen if none before it is."""
+        for _ in range(len(self._tokens) - 1):
+            place = int(self._favoured.argmax())
+            yield int(self._tokens[place]), self._take(place)
 
-    def next(self) -> tuple[np.ndarray, np.ndarray]:
-        """[N] each: the next token, and the chance that the target chooses it if it chooses none above it."""
-        self._left = self._scores.clone() if self._left is None else self._left
-        latest = self._each_row, self._chosen.numpy()
-        self._left.numpy()[latest] = -np.inf
-        self._mass_left -= self._probs[latest]
-        self._chosen = self._sampler.sample(self._left, self._rows)
-        return self._chosen.numpy(), self._share()
-
-    def _share(self) -> np.ndarray:
-        """The latest token's part of the mass that is left. Noise that favours it here favours it in the target too."""
-        tokens = self._chosen.numpy()
-        own = self._probs[self._each_row, tokens] * (tokens >= 0)
-        others = np.maximum(self._mass_left - own, 0)
-        if Stage.NOISE in self._rows.stages:
-            own = own * np.exp(np.asarray(_noise(self._sampler, self._rows, self._chosen.clamp(min=0)[:, None]))[:, 0])
-        return np.where(own > 0, own / (own + others + _TINY), 0)  # NaN gives 0
+    def _take(self, place: int) -> float:
+        """Remove a token, and return its share of those that were left."""
+        own = float(self._favoured[place])
+        self._weight_left = max(self._weight_left - float(self._weights[place]), 0)
+        self._favoured[place] = -1
+        return own / (own + self._weight_left) if own > 0 else 0.0
 
 
 def likely_children(sampler: Sampler, scores: Tensor, rows: Rows, count: int) -> tuple[Tensor, Tensor]:

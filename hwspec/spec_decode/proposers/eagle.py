@@ -23,7 +23,7 @@ from hwspec.spec_decode.proposers.shapes import DraftBuilder, LevelShape
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.step.drafts import Batch, TargetPass
 from hwspec.workers.step.indices import Arrays, Indices, spread
-from hwspec.workers.step.slots import Slots, WindowShape, window_arrays
+from hwspec.workers.step.slots import Slots, WindowShape, as_tensor, window_arrays
 
 
 class EagleSource(DraftModelSource):
@@ -96,9 +96,12 @@ class EagleSource(DraftModelSource):
     def _keep_up(self, slots: Slots, shape: WindowShape | None, given: Indices) -> None:
         if shape:
             self._write(slots, shape, given)
-        computed = slots.computed[given.batch_slot]
-        self._last_states[given.batch_slot] = target_states(given, given.first_row + (computed - given.starts) - 1)
-        slots.draft_computed[given.batch_slot] = computed
+        computed, draft_computed, last_states = slots.for_indexing(
+            slots.computed, slots.draft_computed, self._last_states
+        )
+        slot, first_row, starts = slots.for_indexing(given.batch_slot, given.first_row, given.starts)
+        draft_computed[slot] = ends = computed[slot]
+        (last_states[slot],) = slots.for_indexing(target_states(given, as_tensor(first_row + (ends - starts) - 1)))
 
     def _write(self, slots: Slots, shape: WindowShape, given: Indices) -> None:
         window = slots.window_from(given.starts[given.row] + given.skipped, shape, given)

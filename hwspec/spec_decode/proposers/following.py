@@ -56,5 +56,5 @@ def pass_tensors(target_pass: TargetPass, state_width: int) -> dict[str, Tensor]
 def target_states(given: Indices, rows: Tensor) -> Tensor:
     """float32 [N, state_width], within a section that is given `pass_tensors`."""
     order = given.get("order")
-    rows = rows if order is None else order[rows]
-    return given.hidden[rows.to(given.hidden.device)].to(rows.device, torch.float32)
+    rows = rows if order is None else order.index_select(0, rows)
+    return given.hidden.index_select(0, rows.to(given.hidden.device)).to(rows.device, torch.float32)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from hwspec.ops.group import Group
-from hwspec.spec_decode.proposers.chances import RankedChoices
-from hwspec.workers.step.drafts import Batch
+from hwspec.spec_decode.proposers.chances import Choices
+from hwspec.workers.step.drafts import NONE, Batch
 from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.slots import Slots
 
@@ -32,44 +33,46 @@ class RunnersUp:
     """
 
     def __init__(self, batch: Batch, group: Group) -> None:
-        self._slot, self._prices, self._group = batch.slot, batch.node_prices, group
+        self._slots, self._prices, self._group = batch.slot.tolist(), batch.node_prices.tolist(), group
         self._candidates: list[list[_Candidate]] = [[] for _ in batch.slot]
 
-    def note(self, level: int, batch_rows: np.ndarray, choices: RankedChoices, ends_here: np.ndarray) -> None:
-        """`ends_here` is each of these rows' chance that this level has its first wrong token."""
-        least = np.maximum(self._prices[batch_rows, level + 1 :].min(axis=1, initial=np.inf), LEAST_GAIN)
-        for _ in range(MOST_ON_A_LEVEL):
-            if not (ends_here > least).any():
+    def note(self, row: int, level: int, choices: Choices, ends_here: float) -> None:
+        """`ends_here` is the chance that this level has the chain's first wrong token."""
+        least = max(min(self._prices[row][level + 1 :], default=math.inf), LEAST_GAIN)
+        if ends_here <= least:
+            return
+        for token, share in islice(choices.runners_up(), MOST_ON_A_LEVEL):
+            if (gain := ends_here * share) <= least:
                 return
-            tokens, shares = choices.next()
-            gains = ends_here * shares
-            if not (worthy := np.flatnonzero(gains > least)).size:
-                return
-            for index in worthy:
-                self._candidates[batch_rows[index]].append(_Candidate(gains[index], level, tokens[index]))
-            ends_here = ends_here - gains
+            self._candidates[row].append(_Candidate(gain, level, token))
+            ends_here -= gain
 
-    def add_leaves(self, slots: Slots, lengths: np.ndarray, is_whole: np.ndarray) -> Leaves | None:
-        """Write the leaves after the chains of these lengths. A chain that is not whole, as after NaN, gets none."""
-        levels = Leaves.none(len(lengths), max(self._prices.shape[1], lengths.max())).levels
-        tokens = np.zeros_like(levels)
-        for row in np.flatnonzero(is_whole).tolist():
-            for node, leaf in enumerate(self._best(row, lengths[row]), lengths[row]):
-                levels[row, node], tokens[row, node] = leaf.level, leaf.token
-        if self._group.size > 1:  # Ranks may round differently.
-            levels, tokens = self._group.broadcast(torch.from_numpy(np.stack((levels, tokens)))).numpy()
-        rows, nodes = np.nonzero(Leaves(levels).is_leaf)
-        if not len(rows):
+    def add_leaves(self, slots: Slots, lengths: list[int], counts: list[int]) -> Leaves | None:
+        """Write the leaves after the chains of these lengths. A chain with fewer real tokens, after NaN, gets none."""
+        chosen = [self._best(row, length) if counts[row] == length else [] for row, length in enumerate(lengths)]
+        if self._group.size > 1:
+            chosen = self._from_rank_zero(chosen)
+        if not any(chosen):
             return None
-        slot = self._slot[rows]
-        slots.tokens.numpy()[slot, slots.lengths.numpy()[slot] + nodes] = tokens[rows, nodes]
-        return Leaves(levels[:, : max(nodes.max() + 1, lengths.max())])
+        widths = (length + len(own) for length, own in zip(lengths, chosen, strict=True))
+        leaves, tokens, known = Leaves.none(len(lengths), max(widths)), slots.tokens.numpy(), slots.lengths.numpy()
+        for row, (slot, length) in enumerate(zip(self._slots, lengths, strict=True)):
+            for node, leaf in enumerate(chosen[row], length):
+                leaves.levels[row, node], tokens[slot, known[slot] + node] = leaf.level, leaf.token
+        return leaves
+
+    def _from_rank_zero(self, chosen: list[list[_Candidate]]) -> list[list[_Candidate]]:
+        """Ranks may round differently, and so choose other leaves."""
+        width = len(self._prices[0])
+        padded = [[leaf[1:] for leaf in own] + [(NONE, NONE)] * (width - len(own)) for own in chosen]
+        agreed = self._group.broadcast(torch.tensor(padded)).tolist()
+        return [[_Candidate(0.0, level, token) for level, token in own if level != NONE] for own in agreed]
 
     def _best(self, row: int, length: int) -> list[_Candidate]:
         """So many of the likeliest that their gains exceed their prices by the most. Prices need not rise evenly."""
         ranked = sorted(self._candidates[row], reverse=True)
         profit, best_profit, best_count = 0.0, 0.0, 0
-        for count, (leaf, price) in enumerate(zip(ranked, self._prices[row, length:].tolist(), strict=False), 1):
+        for count, (leaf, price) in enumerate(zip(ranked, self._prices[row][length:], strict=False), 1):
             profit += leaf.gain - price
             if profit > best_profit:
                 best_profit, best_count = profit, count

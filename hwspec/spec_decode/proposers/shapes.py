@@ -12,7 +12,7 @@ from torch import Tensor
 from hwspec.ops.group import Group
 from hwspec.sampling.sampler import Rows, Stage
 from hwspec.spec_decode.acceptance import Acceptance
-from hwspec.spec_decode.proposers.chances import RankedChoices, likely_children
+from hwspec.spec_decode.proposers.chances import Choices, likely_children
 from hwspec.spec_decode.proposers.runners_up import RunnersUp
 from hwspec.workers.step.drafts import NONE, Batch, Draft, DraftProbs
 from hwspec.workers.step.indices import run_starts
@@ -113,10 +113,7 @@ class ChainBuilder:
             tokens = self._group.broadcast(tokens)
         else:
             tokens = self._end_unsure_chains(slots, level, tokens)
-        slots.tokens[level.rows.slots, level.rows.positions] = tokens.clamp(min=0)
-        # The token is -1 where the logits were not numbers. Neither it nor any later token of that chain counts.
-        counts = self._counts[level.batch_rows]
-        self._counts[level.batch_rows] = counts + ((tokens >= 0) & (counts == level.index))
+        self._append(slots, level, tokens)
         return level.scores.softmax(dim=-1) if level.shape.keeps_probs else None
 
     def keep_probs(self, slots: Slots, level: int, batch_rows: np.ndarray, probs: Tensor) -> None:
@@ -129,7 +126,7 @@ class ChainBuilder:
     def draft(self, slots: Slots) -> Draft:
         probs, self._probs = self._probs, None  # they are large, and must not outlive the step
         lengths, counts = self._widths, self._counts[: len(self._widths)]
-        leaves = self._runners_up and self._runners_up.add_leaves(slots, lengths, counts.numpy() == lengths)
+        leaves = self._runners_up and self._runners_up.add_leaves(slots, lengths.tolist(), counts.tolist())
         return Draft(lengths + leaves.counts if leaves else lengths, counts, probs, leaves=leaves)
 
     def _end_unsure_chains(self, slots: Slots, level: Level, tokens: Tensor) -> Tensor:
@@ -138,16 +135,38 @@ class ChainBuilder:
         The unsure token itself stays. Were it dropped, the policy would see few rejections, and overrate the drafts.
         """
         assert self._confidence is not None
-        active = level.batch_rows.numpy()
-        choices = RankedChoices(slots.sampler, level.scores, level.rows, tokens)
-        chances = choices.confidence() if level.confidence is None else level.confidence.nan_to_num().numpy()
-        if self._runners_up:
-            self._runners_up.note(level.index.numpy()[0], active, choices, self._confidence[active] * (1 - chances))
-        self._confidence[active] *= chances
-        ends = torch.from_numpy(self._confidence[active] < self._min_confidence[active])
-        tokens, ends = self._group.broadcast(torch.stack((tokens, ends)))
-        self._widths[active[ends.numpy() > 0]] = level.index.numpy()[0] + 1
+        active, number = level.batch_rows.numpy(), int(level.index.numpy()[0])
+        estimates = None if level.confidence is None else level.confidence.nan_to_num().tolist()
+        for index, (row, token) in enumerate(zip(active.tolist(), tokens.tolist(), strict=True)):
+            if token < 0:
+                self._confidence[row] = 0
+                continue
+            choices = Choices(slots.sampler, level.scores, level.rows, index, token)
+            chance = estimates[index] if estimates else choices.confidence
+            if self._runners_up:
+                self._runners_up.note(row, number, choices, self._confidence[row] * (1 - chance))
+            self._confidence[row] *= chance
+        ends = self._confidence[active] < self._min_confidence[active]
+        if self._group.size > 1:
+            tokens, agreed = self._group.broadcast(torch.stack((tokens, torch.from_numpy(ends))))
+            ends = agreed.numpy() > 0
+        self._widths[active[ends]] = number + 1
         return tokens
+
+    def _append(self, slots: Slots, level: Level, tokens: Tensor) -> None:
+        """A token is -1 where the logits were not numbers. Neither it nor any later token of that chain counts."""
+        arrays = (
+            slots.tokens,
+            self._counts,
+            level.rows.slots,
+            level.rows.positions,
+            level.batch_rows,
+            level.index,
+            tokens,
+        )
+        table, counts, slot, positions, rows, index, tokens = slots.for_indexing(*arrays)
+        table[slot, positions] = tokens.clip(0)
+        counts[rows] += (tokens >= 0) & (counts[rows] == index)
 
 
 class TreeBuilder:

@@ -37,10 +37,10 @@ def join(arrays: Arrays) -> Tensor:
 
 def run_starts(widths: np.ndarray) -> np.ndarray:
     """Where each run starts when runs of these widths are packed: [2, 0, 3] gives [0, 2, 2]."""
-    return np.cumsum(widths) - widths
+    return widths.cumsum() - widths
 
 
 def spread(widths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each packed element, its run and its offset in that run: [2, 0, 3] gives [0, 0, 2, 2, 2], [0, 1, 0, 1, 2]."""
-    owner = np.repeat(np.arange(len(widths)), widths)
+    owner = np.arange(len(widths)).repeat(widths)
     return owner, np.arange(len(owner)) - run_starts(widths)[owner]

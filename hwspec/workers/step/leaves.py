@@ -29,7 +29,7 @@ class Leaves:
 
     @classmethod
     def none(cls, num_rows: int, width: int) -> Leaves:
-        return cls(np.tile(np.arange(width), (num_rows, 1)))
+        return cls(np.arange(width)[None].repeat(num_rows, axis=0))
 
     @cached_property
     def is_leaf(self) -> np.ndarray:

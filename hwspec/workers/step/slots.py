@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -59,6 +59,15 @@ def with_recurrent_rows(window: Window, slots: Tensor, num_known: Tensor) -> Win
     its hidden state, and by a draft model whose catch-up starts early.
     """
     return replace(window, recurrent_rows=slots, settled_lens=num_known - 1)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """The way back from `Slots.for_indexing`."""
+    return torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+
+
+def _cache_rows(tables: Any, slots: Any, entries: Any, block_size: int) -> Tensor:
+    return as_tensor(tables[slots, entries // block_size] * block_size + entries % block_size)
 
 
 class Slots:
@@ -126,6 +135,13 @@ class Slots:
             return section(self, shape, Indices.of(self._to_device(join(arrays)), arrays, tensors))
         return self._replayer.run((section, self, shape), partial(section, self, shape), arrays, tensors, model)
 
+    def for_indexing(self, *tensors: Tensor) -> Sequence[Any]:
+        """On the host, NumPy's views of these tensors, and otherwise the tensors. Use only what both libraries have.
+
+        After a pass has emptied the CPU's caches, NumPy indexes a few values in a fifth of torch's time.
+        """
+        return [tensor.numpy() for tensor in tensors] if self.on_host else tensors
+
     def context_bound(self, length: int, model: object | None = None, limit: int | None = None) -> int:
         """A bound for a section's shape: `length` or more, but not past a model's `limit` or the slots' width."""
         if self._replayer is None or not self._replayer.covers(model):
@@ -164,8 +180,8 @@ class Slots:
 
     def cache_rows(self, slots: Tensor, entries: Tensor) -> Tensor:
         """Where these entries of these slots are in the cache."""
-        blocks = self.block_tables[slots, entries // self.block_size]
-        return torch.add(entries % self.block_size, blocks, alpha=self.block_size)
+        tables, slots, entries = self.for_indexing(self.block_tables, slots, entries)
+        return _cache_rows(tables, slots, entries, self.block_size)
 
     def window(
         self, slots: np.ndarray, starts: Tensor, widths: np.ndarray, max_context_len: int, shift: int = 0
@@ -176,14 +192,24 @@ class Slots:
 
     def window_from(self, starts: Tensor, shape: WindowShape, given: Indices) -> Window:
         """`window` within a section, which is given `window_arrays` and any `embeds`."""
-        positions = starts[given.token_owner] + given.token_offset
+        tokens, tables, first, owner, offset, token_slot, slot, width = self.for_indexing(
+            self.tokens,
+            self.block_tables,
+            starts,
+            given.token_owner,
+            given.token_offset,
+            given.token_slot,
+            given.slot,
+            given.width,
+        )
+        positions, size = first[owner] + offset, self.block_size
         return Window(
-            token_ids=self.tokens[given.token_slot, positions + shape.shift if shape.shift else positions],
-            positions=positions,
-            cache_rows=self.cache_rows(given.token_slot, positions),
+            token_ids=as_tensor(tokens[token_slot, positions + shape.shift if shape.shift else positions]),
+            positions=as_tensor(positions),
+            cache_rows=_cache_rows(tables, token_slot, positions, size),
             query_starts=given.query_starts,
-            context_lens=starts + given.width,
-            block_tables=self.block_tables[given.slot, : -(-shape.max_context_len // self.block_size)],
+            context_lens=as_tensor(first + width),
+            block_tables=as_tensor(tables[slot, : -(-shape.max_context_len // size)]),
             query_lens=shape.query_lens,
             max_context_len=shape.max_context_len,
             embeds=given.get("embeds"),

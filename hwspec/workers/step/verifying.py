@@ -121,9 +121,13 @@ def _advance_arrays(batch: Batch, first_scored: np.ndarray) -> Arrays:
 
 def _advance(slots: Slots, given: Indices, scored: Scored) -> None:
     """Move each slot past its accepted tokens, and append the bonus token: the target's own choice after them."""
-    slots.computed.index_add_(0, given.slot, given.num_tokens + scored.accepted)
-    bonus = scored.tokens[given.sampling_start + scored.accepted[given.sampling_row]]
-    position = slots.computed[given.sampling_slot]
+    table, computed, lengths = slots.for_indexing(slots.tokens, slots.computed, slots.lengths)
+    tokens, accepted, slot, num_tokens = slots.for_indexing(
+        scored.tokens, scored.accepted, given.slot, given.num_tokens
+    )
+    row, sampling, start = slots.for_indexing(given.sampling_row, given.sampling_slot, given.sampling_start)
+    computed[slot] += num_tokens + accepted
+    position = computed[sampling]
     # A row that failed has a negative token, which a step that is already queued could not embed.
-    slots.tokens[given.sampling_slot, position] = bonus.clamp(min=0)
-    slots.lengths[given.sampling_slot] = position + 1
+    table[sampling, position] = tokens[start + accepted[row]].clip(0)
+    lengths[sampling] = position + 1

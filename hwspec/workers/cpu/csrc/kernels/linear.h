@@ -39,16 +39,24 @@ struct Linear : Multiplication {
         job->chunks = ceil_div(job->matrix.inputs, kChunk);
         job->panels = ceil_div(job->matrix.outputs, kPanel);
         job->staged_bytes = round_up(job->tokens * job->chunks * W::kInputBytes, kLine);
-        // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
-        job->task_panels = std::clamp<Index>(all_panels / (16 * threads), 1, kSlabPanels);
-        if (kIsCoded<W> && job->tiles.count <= kFewTiles) job->task_panels = 1;
-        // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
-        if (job->tiles.count == 1)
-            job->task_panels = job->tokens == 1 && all_panels >= 64 * threads ? 4
-                               : job->tokens <= W::kTwoPanelRows              ? 2
-                                                                              : 1;
+        job->task_panels = job->tiles.count == 1 ? panels_at_once(job->tokens, threads, all_panels)
+                                                 : panels_in_slab(job->tiles.count, threads, all_panels);
         job->stage_tile = stage;
         job->run_task = run_task_of;
+    }
+
+    // Several panels give more streams from memory, and more sums to hide the latency of a multiply-add.
+    static Index panels_at_once(Index tokens, int threads, Index all_panels) {
+        if (tokens == 1 && all_panels >= 64 * threads) return 4;
+        // In a small matrix, one pair more for some threads would leave the others idle for much of the time.
+        const bool shares_evenly = all_panels >= 32 * threads || all_panels % (2 * threads) == 0;
+        return tokens <= W::kTwoPanelRows && shares_evenly ? 2 : 1;
+    }
+
+    // Tasks stay small beside a thread's share, because the others idle while the last one finishes.
+    static Index panels_in_slab(Index tiles, int threads, Index all_panels) {
+        if (kIsCoded<W> && tiles <= kFewTiles) return 1;
+        return std::clamp<Index>(all_panels / (16 * threads), 1, kSlabPanels);
     }
 
     // Copies tokens into [tile][chunk][row] order, so that a tile reads them as one stream whatever the row stride.
