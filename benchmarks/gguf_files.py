@@ -95,18 +95,20 @@ def _process_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     measures = {measure.__name__: measure for measure in (speed, kl, memory)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gguf_files", description=__doc__)
     add = parser.add_argument
     add("files", type=existing, nargs="+", help="quantized GGUF files of one model")
-    add("--reference", type=existing, required=True, metavar="GGUF", help="that model in 16 bits")
+    add("--reference", type=existing, metavar="GGUF", help="that model in 16 bits, for kl")
     add("--llama-bin", type=existing, required=True, help="the folder of llama-server and llama-perplexity")
     add("--measures", nargs="+", choices=measures, default=list(measures))
     add("--threads", type=positive, default=usable_cores())
     add("--rounds", type=positive, default=7)
     add("--kl-chunks", type=positive, default=4, help="chunks of 512 tokens, of which 255 are scored")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
+    if "kl" in options.measures and not options.reference:
+        parser.error("the measure kl needs --reference; give it, or choose --measures")
     with tempfile.TemporaryDirectory() as folder:
         met = [measures[name](options, file, Path(folder)) for name in options.measures for file in options.files]
     return 0 if all(met) else 1

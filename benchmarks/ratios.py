@@ -33,10 +33,16 @@ def decode_rate(output: RequestOutput) -> float:
     return (len(output.outputs[0].token_ids) - 1) / decode_seconds(output)
 
 
-def report(name: str, ratios: Sequence[float], goal: float | None = None) -> bool:
-    """Print the median with its 90% bootstrap interval, and say whether it meets the goal."""
+def interval(ratios: Sequence[float]) -> tuple[float, float]:
+    """The 90% bootstrap interval of the median."""
     draw = random.Random(0).choices
     low, *_, high = statistics.quantiles([statistics.median(draw(ratios, k=len(ratios))) for _ in range(2000)], n=20)
+    return low, high
+
+
+def report(name: str, ratios: Sequence[float], goal: float | None = None) -> bool:
+    """Print the median with its interval, and say whether it meets the goal."""
+    low, high = interval(ratios)
     wanted = "" if goal is None else f", goal {goal}"
-    print(f"{name}: {statistics.median(ratios):.2f} ({low:.2f} to {high:.2f}, n = {len(ratios)}){wanted}")
+    print(f"{name}: {statistics.median(ratios):.2f} ({low:.2f} to {high:.2f}, n = {len(ratios)}){wanted}", flush=True)
     return goal is None or statistics.median(ratios) >= goal

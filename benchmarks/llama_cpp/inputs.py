@@ -5,8 +5,23 @@ from __future__ import annotations
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 LONG_TEXT = Path(__file__).parents[1] / "prompts/long.txt"  # model-written, and it does not repeat itself
+
+
+def chat_tokens(tokenizer: Any, messages: list[dict[str, Any]]) -> list[int]:
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def long_prompt(tokenizer: Any, length: int) -> list[int]:
+    """A request for a summary, with its text cut to length."""
+    text = tokenizer.decode(tokenizer.encode(LONG_TEXT.read_text("utf-8"), verbose=False)[:length])
+    prompt = chat_tokens(tokenizer, [{"role": "user", "content": f"{text}\n\nSummarize the text above in detail."}])
+    if len(prompt) < length:
+        raise SystemExit(f"a long prompt can have at most {len(prompt)} tokens, the length of {LONG_TEXT.name}")
+    return prompt[: length - 24] + prompt[-24:]
 
 
 @dataclass(frozen=True)

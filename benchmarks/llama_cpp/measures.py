@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.llama_cpp.engines import Assisted, LlamaServer, Timing, Tokens, run_hwspec
-from benchmarks.llama_cpp.inputs import LONG_TEXT, Precision
+from benchmarks.llama_cpp.inputs import Precision, long_prompt
 from benchmarks.llama_cpp.results import OURS, Results, Round, best_rival, rate
 from hwspec import LLM
 from hwspec.bench.prompt_files import Prompt
@@ -109,7 +109,7 @@ class Contest:
         """Decoding after a long prompt, against llama.cpp's best and its plain decoding with either attention."""
         if not (missing := self._missing("long", self.options.rounds)):
             return
-        prompt, tokens = [self._long_prompt()], self.options.batch_tokens
+        prompt, tokens = [long_prompt(self.llm.get_tokenizer(), self.options.long_context)], self.options.batch_tokens
         runs: dict[str, Callable[..., Timing]] = {OURS: partial(run_hwspec, self.llm, exactly=True)}
         runs[OURS](prompt, 2)
         flash = self._best_flags().removesuffix(NO_FLASH)
@@ -156,15 +156,6 @@ class Contest:
         short = [prompt for prompt in self.prompts if len(prompt) <= limit]
         count = min(self.options.sweep_prompts, len(short))
         return [short[(2 * i + 1) * len(short) // (2 * count)] for i in range(count)]
-
-    def _long_prompt(self) -> Tokens:
-        """A request for a summary, with its text cut to length."""
-        tokenizer, length = self.llm.get_tokenizer(), self.options.long_context
-        text = tokenizer.decode(tokenizer.encode(LONG_TEXT.read_text("utf-8"), verbose=False)[:length])
-        prompt = tokenized_prompts(self.llm, [f"{text}\n\nSummarize the text above in detail."], 1)[0]
-        if len(prompt) < length:
-            raise SystemExit(f"--long-context can be at most {len(prompt)}, the length of {LONG_TEXT.name}")
-        return prompt[: length - 24] + prompt[-24:]
 
     @contextmanager
     def _servers(self, each_flags: list[str], context: int, slots: int = 1) -> Iterator[dict[str, LlamaServer]]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass
 from html import escape
 from typing import Self
 
 from benchmarks.llama_cpp.inputs import PRECISIONS
 from benchmarks.llama_cpp.results import OURS, Results, Round, best_rival, rate
+from benchmarks.ratios import interval
 
 CHARTED = {
     "decode": "Decode at batch 1",
@@ -35,9 +37,13 @@ class Comparison:
         pairs = [(rate([results], OURS), rate([results], rival)) for results in rounds]
         return cls(rate(rounds, OURS), rate(rounds, rival), rival, [ours / theirs for ours, theirs in pairs if theirs])
 
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
     def __str__(self) -> str:
-        spread = f"{min(self.ratios):.2f} to {max(self.ratios):.2f}, n = {len(self.ratios)}"
-        return f"**{self.ours / self.theirs:.2f}**: {self.ours:.1f} ÷ {self.theirs:.1f} ({spread})"
+        low, high = interval(self.ratios)
+        return f"**{self.ratio:.2f}** ({low:.2f} to {high:.2f}, n = {len(self.ratios)}): {self.ours:.1f} ÷ {self.theirs:.1f}"
 
 
 def table(results: Results) -> str:
@@ -49,6 +55,8 @@ def table(results: Results) -> str:
         if any(cells.values()):
             lines.append(f"| {title} | " + " | ".join(str(cell or "") for cell in cells.values()) + " |")
             rivals += [f"| {title} | {name} | `{cell.rival}` |" for name, cell in cells.items() if cell]
+    if any(gains := [_own_gain(results, precision.name) for precision in PRECISIONS]):
+        lines.append("| hwspec with speculation ÷ without | " + " | ".join(gains) + " |")
     divergences = [_divergence(results.rounds(precision.name, "kl")) for precision in PRECISIONS]
     if any(divergences):
         lines.append("| KL divergence in nats (lower is better) | " + " | ".join(divergences) + " |")
@@ -57,6 +65,12 @@ def table(results: Results) -> str:
     lines += ["", "| Setting | Value |", "|---|---|"]
     lines += [f"| {name} | {value} |" for name, value in results.settings.items() if value is not None]
     return "\n".join(lines) + "\n"
+
+
+def _own_gain(results: Results, precision: str) -> str:
+    """Each prompt's plain decoding ran right after its speculative decoding."""
+    pairs = zip(results.rounds(precision, "decode"), results.rounds(precision, "plain"), strict=False)
+    return str(Comparison.of([{OURS: fast[OURS], "plain": slow[OURS]} for fast, slow in pairs]) or "")
 
 
 def _divergence(rounds: list[Round]) -> str:
@@ -79,7 +93,7 @@ def chart(results: Results, heading: str) -> str:
         parts.append(_text(left, top, f"{title}, tokens/s", 'font-weight="bold"'))
         for row, (name, cell) in enumerate(measured.items()):
             y, unit = top + 12 + row * 38, 220 / max(max(each.ours, each.theirs) for each in measured.values())
-            ours = f"{cell.ours:.1f} ({cell.ours / cell.theirs:.2f}\N{MULTIPLICATION SIGN})"
+            ours = f"{cell.ours:.1f} ({cell.ratio:.2f}\N{MULTIPLICATION SIGN})"
             parts.append(_text(left, y + 19, name))
             for down, value, colour, label in (
                 (0, cell.ours, BLUE, ours),

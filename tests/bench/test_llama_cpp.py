@@ -22,7 +22,7 @@ def results(tmp_path):
 
 def test_the_table_compares_with_the_rival_that_is_fastest_over_all_rounds(results):
     lines = table(results).splitlines()
-    assert "| Decode at batch 1 |  | **2.00**: 20.0 ÷ 10.0 (1.50 to 3.00, n = 2) |  |" in lines
+    assert "| Decode at batch 1 |  | **2.25** (1.50 to 3.00, n = 2): 20.0 ÷ 10.0 |  |" in lines
     assert "| Decode at batch 1 | int8 | `plain` |" in lines
     assert "| KL divergence in nats (lower is better) |  |  | **0.75**: 0.03000 ÷ 0.04000 (100 tokens) |" in lines
 

@@ -29,6 +29,7 @@ from hwspec.workers.messages import Admit
 from hwspec.workers.step.slots import Slots
 from tests import recurrent, tiny
 from tests.blocks import DSPARK, SLIDING, make_drafter
+from tests.priced import priced
 from tests.ranks import ThreadExecutor
 from tests.released.example_backend import ExampleWorker
 from tests.released.guide_backends import ForeignWorker
@@ -153,6 +154,15 @@ def test_every_layout_gives_the_logits_of_its_reference(make_llm, target, plain,
     assert_partly_rejected(llm)
     assert max(len(each.path) for each in drafts) == depth - 1
     assert_aligned(drafts, drafter)
+
+
+@both_methods
+def test_a_drafter_stays_aligned_after_an_accepted_leaf(make_llm, target, plain, drafters, drafts, name):
+    llm = make_llm(target, speculative_config=speculation(drafters[name], num_speculative_tokens="auto"))
+    policy, params = priced(llm), hot(max_tokens=40)
+    assert tokens(llm.generate(tiny.prompt(9), params)) == tokens(plain.generate(tiny.prompt(9), params))
+    assert policy.accepted_leaves > 1
+    assert_aligned(drafts, drafters[name])
 
 
 @pytest.mark.parametrize("name", ["z-lab-sliding-not-causal", "dspark"])

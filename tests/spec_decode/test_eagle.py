@@ -9,12 +9,14 @@ from hwspec import InvalidInputError, LocalExecutor, SamplingParams, SpecDecodeW
 from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.engine.drafting.policy import AutoLength, Lengths
+from hwspec.spec_decode.proposers import runners_up
 from hwspec.spec_decode.proposers.eagle import EagleSource
 from hwspec.spec_decode.proposers.shapes import ChainBuilder, TreeBuilder
 from hwspec.workers import Capabilities
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
 from tests.heads import make_good_head, make_head
+from tests.priced import priced
 from tests.ranks import ThreadExecutor
 from tests.scripted import Swapping, greedy, run_by_hand, tokens
 from tests.stem_traffic import arrivals_of, stem_traffic
@@ -103,6 +105,27 @@ def test_chunks_whole_prompts_and_drafts_in_one_batch_are_aligned(make_llm, pair
     assert tokens(llm.generate(prompts, params)) == tokens(make_llm(target).generate(prompts, params))
     assert llm.stats().num_accepted_tokens_per_pos[1] > 0
     assert_aligned(drafts, head, form)
+
+
+@every_form
+def test_a_head_stays_aligned_after_an_accepted_leaf(make_llm, pairs, drafts, form, monkeypatch):
+    monkeypatch.setattr(runners_up, "LEAST_GAIN", 0)  # This head is unsure of every token.
+    target, head = pairs["eagle3"]
+    prompts, params = [tiny.prompt(length, seed=length) for length in (5, 18)], greedy(max_tokens=20)
+    llm = make_llm(target, speculative_config=speculation(head, form, num_speculative_tokens="auto"), block_size=4)
+    policy = priced(llm)
+    assert tokens(llm.generate(prompts, params)) == tokens(make_llm(target).generate(prompts, params))
+    assert policy.accepted_leaves > 1
+    assert_aligned(drafts, head, form)
+
+
+def test_a_head_that_shares_kv_needs_the_targets_cache_type(make_llm, pairs):
+    target, head = pairs["eagle3"]
+    with pytest.raises(InvalidInputError, match="int8 on cpu"):
+        make_llm(target, kv_cache_dtype="int8", speculative_config=speculation(head, "shared", kv_cache_dtype="auto"))
+    llm = make_llm(target, kv_cache_dtype="int8", speculative_config=speculation(head, "shared"))
+    llm.generate(tiny.prompt(18), greedy(max_tokens=20))
+    assert llm.stats().num_accepted_tokens
 
 
 @every_form

@@ -7,7 +7,7 @@ serves four requests of 100 tokens, one at a time, with a draft model that is ri
 Two things keep luck out of a comparison, so that short runs are enough. A seed fixes which tokens each source gets
 right, whatever the policy does. And though the policy sees noisy timings, its score is counted without the noise.
 
-Trees, EAGLE heads, overlapping steps, chunked prompts and the cost of attention to a long context are left out.
+Even trees, EAGLE heads, overlapping steps, chunked prompts and the cost of attention to a long context are left out.
 """
 
 import math
@@ -79,6 +79,8 @@ class Machine:
     noise: Noise = Noise()
     block_rows: int = 0  # if not 0, the draft is a block drafter that gives one token fewer
     level_share: float = 0.0  # of a block's pass, for each level after the first: its logits and its sampling
+    adds_leaves: bool = False  # on the host; only the draft's second choices become leaves here
+    planning_seconds: float = 0.0  # for each plan that the policy makes anew
 
 
 # Roughly a 1.7B model on two cores with a 135M draft, and an 8B model on a GPU with a 1B draft.
@@ -161,6 +163,8 @@ class Token:
     draft_is_right: bool
     matches: list[int]  # the free sources that have a draft which starts here
     right_lookups: list[int]  # the free sources whose draft would be right here
+    second_share: float = 0.0  # the chance that the draft's second choice is right, if its first is not
+    second_is_right: bool = False
 
 
 def draw_token(passage, random):
@@ -172,6 +176,11 @@ def draw_token(passage, random):
         matches=[source for source, each in enumerate(passage.lookups) if random.random() < each.match_rate],
         right_lookups=[source for source, each in enumerate(passage.lookups) if random.random() < each.acceptance_rate],
     )
+
+
+def with_second_choice(token, random):
+    share = random.uniform(0.2, 0.8)
+    return replace(token, second_share=share, second_is_right=not token.draft_is_right and random.random() < share)
 
 
 def draw_text(request, random):
@@ -189,6 +198,12 @@ def run_work(sequence, text, work):
         width = chain_length(upcoming, work)
         accepted = count_leading(token.draft_is_right for token in upcoming[:width])
         draft_computed = sequence.num_draft_computed + work.num_draft_inputs + min(accepted, max(width - 1, 0))
+        if leaves := leaf_levels(upcoming[:width], work.node_prices[width:]):
+            leaf = int(accepted in leaves and upcoming[accepted].second_is_right)
+            result = WorkResult(
+                sequence.id, [0] * (accepted + leaf + 1), *[width + len(leaves)] * 2, None, draft_computed
+            )
+            return replace(result, num_leaves=len(leaves), accepted_leaves=leaf)
     else:
         width = work.max_free[source]
         accepted = count_leading(source in token.right_lookups for token in upcoming[:width])
@@ -206,6 +221,17 @@ def chain_length(upcoming, work):
     return work.max_draft
 
 
+def leaf_levels(chain, prices):
+    """The levels whose second choices, taken from the best on, gain the most over their prices."""
+    gains, reached = [], 1.0
+    for token in chain:
+        gains.append(reached * (1 - token.confidence) * token.second_share)
+        reached *= token.confidence
+    ranked = sorted(range(len(chain)), key=gains.__getitem__, reverse=True)[: len(prices)]
+    profits = [sum(gains[level] for level in ranked[:count]) - sum(prices[:count]) for count in range(len(ranked) + 1)]
+    return ranked[: profits.index(max(profits))]
+
+
 def count_leading(flags):
     flags = [*flags, False]
     return flags.index(False)
@@ -220,7 +246,7 @@ def draft_passes(work, results, block_rows):
     known = sum(each.num_draft_inputs for each, _ in served)
     if not known:
         return []
-    depths = [result.draft_width for _, result in served]
+    depths = [result.width_without_leaves for _, result in served]
     return [known, *(sum(depth > level for depth in depths) for level in range(1, max(depths)))]
 
 
@@ -243,6 +269,7 @@ def worker_info(scenario, length):
         follows_target=bool(block_rows),
         block_rows=block_rows,
         stops_early=scenario.machine.on_host and length == "auto",
+        adds_leaves=scenario.machine.adds_leaves and length == "auto",
     )
     speculation = SpeculationInfo(method="draft_model", num_speculative_tokens=length, acceptance="", traits=traits)
     unused = {"vocab_size": 0, "block_size": 0, "weight_bytes": 0, "block_bytes": 0}
@@ -287,6 +314,7 @@ class Simulation:
         self._asking_seconds = scenario.asking_seconds
         self._policy = length_policy(self._info)
         self._stopwatch, self._text_random = Stopwatch(scenario.machine.noise, seed), Random(f"text {seed}")
+        self._second_random = Random(f"second choices {seed}")
         self._running = {}  # each sequence's tokens to come
 
     def serve(self, requests, batch_size):
@@ -298,12 +326,16 @@ class Simulation:
 
     def _admit(self, request):
         text, prompt = draw_text(request, self._text_random), request.prompt_tokens
+        text = deque(with_second_choice(token, self._second_random) for token in text)
         max_len = prompt + (request.max_tokens or len(text))
         self._running[Sequence(0, [0] * prompt, prompt, max_len, PARAMS, seed=0)] = text
 
     def _step(self):
         sequences = list(self._running)
+        kept = getattr(self._policy, "_decision", None)
         work = self._schedule(sequences)
+        if kept is None or kept is not self._policy._decision:
+            self.outcome.seconds += self._machine.planning_seconds
         results = [run_work(*running, each) for running, each in zip(self._running.items(), work, strict=True)]
         step_result, waited = self._charge(work, results)
         self._policy.observe(sequences, work, step_result, waited)
@@ -328,6 +360,7 @@ class Simulation:
                 max_draft=plan.depths.get(sequence, 0),
                 max_free=plan.free.get(sequence, ()),
                 min_confidence=plan.min_confidence,
+                node_prices=plan.node_prices.get(sequence, ()),
             )
             for sequence in sequences
         )

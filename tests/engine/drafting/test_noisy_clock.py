@@ -22,6 +22,7 @@ from tests.engine.drafting.simulator import (
     Lookup,
     Noise,
     Passage,
+    PassCost,
     Request,
     Scenario,
     simulate,
@@ -84,6 +85,35 @@ def test_a_low_acceptance_rate_does_not_pass_for_a_full_machine_for_good():
 def test_a_seed_repeats_its_run_and_another_seed_does_not():
     scenario = Scenario(CPU, [request(50, 0.7)])
     assert simulate(scenario, "auto", 0) == simulate(scenario, "auto", 0) != simulate(scenario, "auto", 1)
+
+
+# Leaves
+
+
+def shares_with_leaves(machine, requests, **options):
+    """For each seed: the token rate with leaves, as a share of that with chains."""
+    chains, trees = (Scenario(replace(machine, adds_leaves=on), requests, **options) for on in (False, True))
+    return [simulate(trees, "auto", seed).token_rate / simulate(chains, "auto", seed).token_rate for seed in SEEDS]
+
+
+def test_leaves_gain_where_a_pass_has_room_for_them():
+    roomy = replace(CPU, target=PassCost(0.1, 0.05, 0.001, tile_size=12))
+    assert min(shares_with_leaves(roomy, [request(200, 0.7)] * 2)) > 1.05
+
+
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_leaves_cost_nothing_where_every_token_is_dear(batch_size):
+    dear = replace(CPU, target=PassCost(0.1, 0, 0.03, tile_size=1))
+    assert statistics.mean(shares_with_leaves(dear, [request(100, 0.8)] * 8, batch_size=batch_size)) > 0.98
+
+
+def test_a_draft_that_pays_only_with_its_leaves_is_used():
+    """A level takes 0.4 of a step. It gains 0.3 tokens, and as much again with a leaf."""
+    target = PassCost(0.1, 0.05, 0.001, tile_size=12)
+    assert (
+        statistics.mean(shares_with_leaves(replace(CPU, target=target, draft=target.scaled(0.4)), [request(400, 0.3)]))
+        > 1.1
+    )
 
 
 # Free sources
@@ -258,6 +288,12 @@ ROWS = [
         scenario=Scenario(CPU, [request(20, 0.55, prompt_tokens=4000, max_tokens=8000)] * 6),
     ),
     Row(
+        "policy.PLAN_LIFETIME",
+        neutral=0.0,
+        goes_wrong="Planning takes much of a small model's step",
+        scenario=Scenario(replace(GPU, planning_seconds=0.001), [request(400, 0.6)]),
+    ),
+    Row(
         "probing.PROBE_SHARE",
         neutral=0.0,
         goes_wrong="Drafting stays off after traffic turns easy",
@@ -276,6 +312,7 @@ NOT_SHOWN = {
     "curve.CLASSES_PER_DOUBLING": "Neither 1 nor 1000 is clearly slower, in batches of 4 to 64.",
     "curve.LARGE_DISCOUNT_SHARE": "The whole discount loses under 1%, in batches of 4 to 64.",
     "levels.DECAY": "0 loses up to 2%, and 1 nothing, since a simulated level's share never changes.",
+    "planner.MAX_LEAF_GAIN": "It only spares blocks and token budget, of which the simulated engine has enough.",
     "planner.MARGIN": "It gains under 1% where a draft just fails to pay, and loses more where one just pays.",
 }
 # Constants that state a fact, and so have no other value to try.

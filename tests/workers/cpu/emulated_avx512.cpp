@@ -20,9 +20,9 @@ simde__m512i join(__m256i low, __m256i high) {
     return simde_mm512_inserti64x4(simde_mm512_castsi256_si512(low), high, 1);
 }
 
-simde__m512i widen_shorts(__mmask16 mask, __m256i shorts) {
-    const __m128i low = _mm256_castsi256_si128(shorts), high = _mm256_extracti128_si256(shorts, 1);
-    return simde_mm512_maskz_mov_epi32(mask, join(_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)));
+simde__m512i widen_bytes(__mmask16 mask, __m128i bytes) {
+    const __m256i low = _mm256_cvtepi8_epi32(bytes), high = _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8));
+    return simde_mm512_maskz_mov_epi32(mask, join(low, high));
 }
 
 simde__m512 widen_halves(__mmask16 mask, __m256i halves) {
@@ -51,14 +51,17 @@ simde__m512 dot_bfloat16(simde__m512 sum, __m512bh a, __m512bh b) {
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtps_ph(mask, floats, rounding) narrow_floats<rounding>(mask, floats)
 #define _mm512_maskz_cvtph_ps widen_halves
-#define _mm512_maskz_cvtepu16_epi32 widen_shorts
+#define _mm512_maskz_cvtepi8_epi32 widen_bytes
 #define _mm512_dpbf16_ps dot_bfloat16
 #define _mm512_add_epi16 simde_mm512_add_epi16
+#define _mm512_castsi256_si512 simde_mm512_castsi256_si512
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_maskz_permutexvar_epi16 simde_mm512_maskz_permutexvar_epi16
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_test_epi32_mask simde_mm512_test_epi32_mask
 
 #include SOURCE

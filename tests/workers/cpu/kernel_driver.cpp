@@ -2,6 +2,9 @@
 // -Dneon_kernels=tested_kernels or the like. It prints a line of numbers per result, for test_portability.py.
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
 #include <random>
 #include <string>
 #include <vector>
@@ -46,7 +49,7 @@ std::vector<T> random_integers(Index count, int low, int end) {
 void run_products(const std::string& name, const Matrix& matrix, Index tokens) {
     const Index outputs = matrix.outputs, inputs = matrix.inputs;
     Floats x = random_floats(tokens * inputs), out(tokens * outputs), rows(3 * inputs);
-    if (matrix.format == Format::bfloat16)  // one form rounds these to 8 significant bits
+    if (matrix.format == Format::bfloat16 || matrix.format == Format::coded)  // one form rounds these to 8 significant bits
         for (float& value : x) value = std::round(value * 256) / 256;
     x[7 * inputs + 50] = NAN;
 
@@ -77,9 +80,62 @@ Matrix random_matrix(Format format, Index outputs, Index inputs, std::vector<cha
     return matrix;
 }
 
+template <class T>
+Matrix coded_matrix(const std::vector<T>& weight, Type type, Index outputs, Index inputs, std::vector<char>& memory) {
+    memory.resize(kernels.matrix_bytes(Format::bfloat16, outputs, inputs));
+    const Matrix matrix{Format::coded, outputs, inputs, memory.data(), nullptr};
+    std::vector<const void*> rows;
+    for (Index i = 0; i < outputs; ++i) rows.push_back(&weight[i * inputs]);
+    if (!kernels.pack_coded(2, rows.data(), type, matrix)) std::abort();
+    return matrix;
+}
+
+// How many of these bfloat16 weights a coded matrix gives back bit for bit.
+Index count_exact(const std::vector<std::uint16_t>& weight, Index outputs, Index inputs) {
+    std::vector<char> memory;
+    Indices ids(outputs);
+    std::iota(ids.begin(), ids.end(), 0);
+    Window window{};
+    window.tokens = outputs;
+    window.token_ids = ids.data();
+    Floats found(weight.size());
+    kernels.embed(2, coded_matrix(weight, Type::bfloat16, outputs, inputs, memory), window, found.data());
+    Index exact = 0;
+    for (std::size_t i = 0; i < weight.size(); ++i) {
+        const std::uint32_t expected = std::uint32_t(weight[i]) << 16;
+        exact += std::memcmp(&found[i], &expected, sizeof expected) == 0;
+    }
+    return exact;
+}
+
 void run_matrix(const std::string& name, Format format) {
     std::vector<char> memory;
     run_products(name, random_matrix(format, 135, 1100, memory), 91);
+}
+
+// Every bit pattern must come back, first through the table and then as a rare weight among ones. Prints how many do.
+void run_coded_patterns() {
+    const Index outputs = 32, width = 128;
+    Index exact[2] = {};
+    for (Index first = 0; first < 65536; first += outputs * width) {
+        std::vector<std::uint16_t> weight(outputs * width);
+        for (Index i = 0; i < outputs * width; ++i) weight[i] = std::uint16_t(first + i * 77 % (outputs * width));
+        exact[0] += count_exact(weight, outputs, width);
+    }
+    // The rare ones' low bytes take the same way as any other's, so one for each high byte is enough.
+    std::vector<std::uint16_t> ones(outputs * 2048, 0x3F80);
+    for (Index high = 0; high < 256; ++high) ones[high * 251] = std::uint16_t(high << 8 | (255 - high));
+    exact[1] = count_exact(ones, outputs, 2048);
+    print("coded-patterns", exact);
+}
+
+void run_coded() {
+    const Index outputs = 135, inputs = 1100;
+    Floats weight = random_floats(outputs * inputs);
+    for (Index i = 0; i < outputs * inputs; i += 997) weight[i] *= 1e-9f;
+    for (Index i = 5; i < outputs * inputs; i += 2003) weight[i] *= 40;
+    std::vector<char> memory;
+    run_products("coded", coded_matrix(weight, Type::float32, outputs, inputs, memory), 28);
 }
 
 // Each array is long enough for any format, and those that the format lacks go unread.
@@ -233,6 +289,8 @@ int main() {
     run_matrix("float32", Format::float32);
     run_matrix("bfloat16", Format::bfloat16);
     run_matrix("float16", Format::float16);
+    run_coded();
+    run_coded_patterns();
     run_matrix("int8", Format::int8);
     run_matrix("int4", Format::int4);
     run_blocks("q4_0", Format::q4_0, 4);
@@ -248,6 +306,7 @@ int main() {
     run_attention("float32", Type::float32, 0);
     run_attention("bfloat16", Type::bfloat16, 37);
     run_attention("float16", Type::float16, 0);
+    run_attention("int8", Type::int8, 37);
     run_attention("capped-with-sinks", Type::float32, 37, 0.5f);
     run_block_attention();
     run_recurrence();

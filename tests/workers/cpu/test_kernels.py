@@ -24,8 +24,10 @@ every_format = pytest.mark.parametrize(("dtype", "quantization"), FORMATS, ids=[
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "bf16", "fp16"])
 
 
-def make_ops(instruction_set=None, dtype=torch.float32, quantization=None, num_threads=2):
-    return KernelOps(dtype, quantization=quantization, num_threads=num_threads, instruction_set=instruction_set)
+def make_ops(instruction_set=None, dtype=torch.float32, quantization=None, num_threads=2, **options):
+    return KernelOps(
+        dtype, quantization=quantization, num_threads=num_threads, instruction_set=instruction_set, **options
+    )
 
 
 def make_window(token_ids, starts, tables, block_size, *, positions=None, tree_mask=None):

@@ -12,7 +12,7 @@ import torch
 
 from hwspec.models.decoder import Decoder
 from hwspec.models.spec import ModelSpec
-from tests.workers.cpu.test_kernels import ancestry, every_format, every_set, make_ops, make_window
+from tests.workers.cpu.test_kernels import ancestry, every_set, make_ops, make_window
 
 # Wide enough for threads and cache blocking to come into play, with no size a multiple of a vector.
 SPEC = ModelSpec(
@@ -37,6 +37,14 @@ SPEC = ModelSpec(
 )
 POISON = SPEC.vocab_size - 1  # its embedding holds a NaN
 PROMPT = torch.randint(POISON, (75,), generator=torch.Generator().manual_seed(0)).tolist()
+STORAGES = {
+    "fp32": {},
+    "bf16": {"dtype": torch.bfloat16, "compress_weights": False},
+    "fp16": {"dtype": torch.float16},
+    "int8": {"dtype": torch.bfloat16, "quantization": "int8"},
+    "int4": {"dtype": torch.bfloat16, "quantization": "int4"},
+    "12-bit weights, int8 cache": {"dtype": torch.bfloat16, "compress_weights": True, "int8_cache": True},
+}
 
 
 @cache
@@ -58,7 +66,9 @@ class Model:
         self.block_size = block_size
         num_blocks = 3 * math.ceil(SPEC.max_positions / block_size)
         self.tables = torch.randperm(num_blocks, generator=torch.Generator().manual_seed(0)).view(3, -1)
-        self.caches = [layer.fill_(math.nan) for layer in self.decoder.new_caches(num_blocks, block_size)]
+        self.caches = self.decoder.new_caches(num_blocks, block_size)
+        for layer in self.caches:
+            layer.view(torch.int8).fill_(-1)  # NaN in every type, and in an int8 cache's scales
 
     def window(self, token_ids, starts, **options):
         return make_window(token_ids, starts, self.tables[: len(starts)], self.block_size, **options)
@@ -71,11 +81,11 @@ class Model:
 
 
 @every_set
-@every_format
+@pytest.mark.parametrize("storage", STORAGES.values(), ids=STORAGES)
 class TestSameBits:
     @pytest.fixture
-    def ops(self, instruction_set, dtype, quantization):
-        return make_ops(instruction_set, dtype, quantization)
+    def ops(self, instruction_set, storage):
+        return make_ops(instruction_set, **storage)
 
     @pytest.fixture
     def expected(self, ops):
@@ -94,9 +104,9 @@ class TestSameBits:
         for block_size in (1, 3, 8, 20, 128):
             assert torch.equal(Model(ops, block_size).logits(PROMPT), expected)
 
-    def test_at_any_thread_count(self, instruction_set, dtype, quantization, expected):
+    def test_at_any_thread_count(self, instruction_set, storage, expected):
         for num_threads in (1, 7, 3):
-            model = Model(make_ops(instruction_set, dtype, quantization, num_threads))
+            model = Model(make_ops(instruction_set, num_threads=num_threads, **storage))
             assert torch.equal(model.logits(PROMPT), expected)
             assert torch.equal(model.logits(PROMPT[73:], 73), expected[73:])
 

@@ -72,9 +72,12 @@ def expected(build_driver):
 def assert_agrees(actual, expected):
     assert list(actual) == list(expected)
     assert "sample" in actual, "the driver ran to its end"
+    assert actual["coded-patterns"].tolist() == [2**16, 2**16]
     for name, values in actual.items():
         exact = name.startswith(("embed", "cutoff", "sample"))
-        tolerance = 0 if exact else 1e-5 * np.nanmax(np.abs(expected[name]))
+        # A key that differs in its last bit can round to the next integer.
+        share = 2e-3 if name.startswith("attention-int8") else 1e-5
+        tolerance = 0 if exact else share * np.nanmax(np.abs(expected[name]))
         np.testing.assert_allclose(values, expected[name], rtol=0, atol=tolerance, err_msg=name)
         np.testing.assert_array_equal(values, actual[name.removesuffix("/chunked")], err_msg=name)
 

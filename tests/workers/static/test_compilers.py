@@ -31,6 +31,7 @@ from tests import families, tiny
 from tests.compilers import COMPILERS, ONE_BUCKET, OPENVINO, XLA
 from tests.heads import make_head
 from tests.models.logits import logits_of, transformers_logits, window_of
+from tests.priced import priced
 from tests.scripted import greedy, tokens
 
 PACKAGE = Path(extras.__file__).parents[1]
@@ -53,10 +54,12 @@ def new_worker(device, model, **device_options):
 def test_each_drafts_for_the_other_with_sampling_and_a_grammar(make_llm, plain, target, draft, device, draft_device):
     compiles = count_compiles("xla")
     pair = new_worker(device, target), new_worker(draft_device, draft)
-    llm = make_llm(SpecDecodeWorker.create(*pair, num_speculative_tokens=3))
+    llm = make_llm(SpecDecodeWorker.create(*pair))
+    policy = priced(llm)
     assert len(compiles) == 3
     assert tokens(llm.generate(PROMPTS, PARAMS)) == tokens(plain.generate(PROMPTS, PARAMS))
     assert 0 < llm.stats().num_accepted_tokens < llm.stats().num_draft_tokens
+    assert policy.accepted_leaves
     assert len(compiles) == 3
 
 

@@ -31,6 +31,8 @@ inline void choose_table(const Source& source, Index panels, Index chunks, char*
         const auto* bytes = reinterpret_cast<const std::uint8_t*>(chunk.high);
         for (std::size_t j = 0; j < sizeof chunk.high; ++j) ++counts[bytes[j]];
     }
+    // The sample may miss the last panel, and with it the zeros that pad a small matrix.
+    counts[0] += samples * kChunk * (panels * kPanel - source.matrix.outputs) / panels;
     for (int code = 0; code < kCodes; ++code) {
         Index* const commonest = std::max_element(counts, counts + 256);
         for (Index i = code; i < kLine; i += kCodes) table[i] = char(commonest - counts);
