@@ -1,7 +1,7 @@
 """This checkout against a built checkout of another commit.
 
-Run `python -m benchmarks.baseline FOLDER` with nothing else running. It fails if the tokens of two runs differ that must
-be the same.
+Run `python -m benchmarks.baseline FOLDER` with nothing else running. It fails if the tokens of two runs differ that
+must be the same.
 """
 
 from __future__ import annotations

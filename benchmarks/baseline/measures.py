@@ -120,7 +120,8 @@ class Comparer:
 
 def _summary(answers: Sequence[Answer]) -> str:
     tokens, accepted = sum(each.num_decoded for each in answers), sum(each.num_accepted for each in answers)
-    return f"{tokens / sum(each.decode_seconds for each in answers):.1f} tokens/s at {tokens / (tokens - accepted):.2f} a step"
+    rate, steps = tokens / sum(each.decode_seconds for each in answers), tokens - accepted
+    return f"{rate:.1f} tokens/s at {tokens / steps:.2f} a step"
 
 
 def _prefill_seconds(engine: EngineProcess | LlamaServer, prompt: Tokens) -> float:

@@ -43,7 +43,8 @@ class Comparison:
 
     def __str__(self) -> str:
         low, high = interval(self.ratios)
-        return f"**{self.ratio:.2f}** ({low:.2f} to {high:.2f}, n = {len(self.ratios)}): {self.ours:.1f} ÷ {self.theirs:.1f}"
+        spread = f"{low:.2f} to {high:.2f}, n = {len(self.ratios)}"
+        return f"**{self.ratio:.2f}** ({spread}): {self.ours:.1f} ÷ {self.theirs:.1f}"
 
 
 def table(results: Results) -> str:

@@ -77,7 +77,7 @@ class ModelWorker(BaseWorker):
     default_block_size = 16
     default_max_num_seqs = 64
     default_max_num_batched_tokens = 512
-    # The fields of the worker's `Role`, which it gets once, before `init_device`.
+    # The fields of the worker's `Role`, which it gets before `init_device`.
     state_layers: RoleField[tuple[int, ...]] = RoleField()
     tree_columns: RoleField[int] = RoleField()
     is_draft: RoleField[bool] = RoleField()

@@ -13,7 +13,10 @@ _STORED_AS = "_hwspec_role"
 
 @dataclass(frozen=True, kw_only=True)
 class Role:
-    """A worker gets this once, before it takes its device. The default is a target that nothing drafts for."""
+    """A worker gets this before it takes its device. The default is a target that nothing drafts for.
+
+    Only `tree_columns` can change later, and before loading: leaves need slots on the host, which the device decides.
+    """
 
     is_draft: bool = False  # if so, the slots and the sampler are another worker's
     state_layers: tuple[int, ...] = ()  # the layers whose inputs `forward` returns too; needs `hidden_states`

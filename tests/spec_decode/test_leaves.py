@@ -76,7 +76,7 @@ def test_the_prices_decide_how_many_leaves_there_are(make_llm, draft, leaf_price
 
 
 def test_a_longer_lookup_shares_a_pass_with_leaves(make_llm, plain, draft):
-    params = [greedy(max_tokens=60, allowed_token_ids=[40]), greedy(max_tokens=60, temperature=0.1, seed=0, **FEW)]
+    params = [greedy(max_tokens=60, allowed_token_ids=[40]), greedy(max_tokens=60, temperature=1, seed=0, **FEW)]
     llm = make_llm(speculative_config={"model": draft})
     policy = priced(llm, lookup=(0, 0, 12))
     assert outputs(llm, params, PROMPTS[:2]) == outputs(plain, params, PROMPTS[:2])

@@ -19,7 +19,7 @@ NEGLIGIBLE_NATS = 10
 
 
 class Choices:
-    """The tokens that the target may choose at one place, as the draft sees them. It reads values, so only the host can.
+    """The tokens that the target may choose at one place, as the draft sees them. Only for slots on the host.
 
     This runs between two passes, when the CPU's caches have lost all code and data. So it looks at the few tokens
     that matter, with few calls.
