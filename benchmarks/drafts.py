@@ -77,6 +77,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     prompts = read_prompts(options.prompts) if options.prompts else list(BUILTIN_PROMPTS)
     rounds = gains(options.model, options.speculative_config, prompts, options.max_tokens, options.rounds)
+    report("over all prompts, by round", [each.overall for each in rounds])
     report("by prompt", [ratio for each in rounds for ratio in each.by_prompt])
 
 

@@ -33,7 +33,7 @@ def test_options_that_ask_for_nothing_change_nothing(make_llm, plain, tmp_path):
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("kv_cache_dtype", lambda llm: hwspec.LLM("no/model", kv_cache_dtype="fp8")),
+        ("tokenizer_mode", lambda llm: hwspec.LLM("no/model", tokenizer_mode="slow")),
         ("pipeline_parallel_size", lambda llm: hwspec.LLM("no/model", pipeline_parallel_size=2)),
         ("hf_overrides", lambda llm: hwspec.LLM("no/model", hf_overrides={"rope_theta": 1})),
         ("lora_request", lambda llm: llm.generate("a", lora_request=object())),

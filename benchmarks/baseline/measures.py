@@ -48,7 +48,8 @@ class Comparer:
         for index, prompt in enumerate(self._prompts):
             fast.append(self._both(index, [prompt], max_tokens=self._options.max_tokens))
             slow.append(self._both(index, [prompt], max_tokens=PLAIN_TOKENS, speculative=False))
-            _require_same(fast[-1][0].token_ids[0][:PLAIN_TOKENS], slow[-1][0].token_ids[0])
+        in_full = self._ours.run(self._prompts, max_tokens=self._options.max_tokens, speculative=False)
+        _require_same([ours.token_ids[0] for ours, _ in fast], in_full.token_ids)
         self._report_decoding("speculative", fast)
         self._report_decoding("plain", slow)
 
@@ -79,7 +80,10 @@ class Comparer:
                 report(f"{self._precision.name} prefill ÷ {name}, {rates}", ratios)
 
     def long(self) -> None:
-        """Only at 16 bits: decoding after a long prompt, also with the int8 cache against the other's default."""
+        """Only at 16 bits: decoding after a long prompt, also with the int8 cache against the other's default.
+
+        That cache may lead to another text, which drafts may fit better or worse. Its tokens a step show that.
+        """
         if self._precision.quantization:
             return
         prompts, tokens = [long_prompt(self._tokenizer, LONG_CONTEXT)], self._options.max_tokens
@@ -89,6 +93,7 @@ class Comparer:
                 engine.run(prompts, max_tokens=PLAIN_TOKENS)
             runs = [partial(engine.run, prompts, max_tokens=tokens, min_tokens=tokens) for engine in engines]
             rounds = [in_turn(runs, index) for index in range(self._options.rounds)]
+            _require_same(rounds[0][1].token_ids, runs[1](speculative=False).token_ids)
         _require_same(rounds[0][0].token_ids, rounds[0][2].token_ids)
         self._report_decoding("long", [(ours, theirs) for ours, _, theirs in rounds])
         self._report_decoding("long with the int8 cache", [(ours, theirs) for _, ours, theirs in rounds])

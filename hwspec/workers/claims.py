@@ -33,6 +33,7 @@ FORMATS = ("gguf", "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "lora")
 _OWN_MODEL = (("load_model", "forward"), ("open_weights",))
 # A worker that overrides any of these may count on the shared decoder: on its layers, or on a pass made only of ops.
 _OWN_PASS = (("load_model",), ("open_weights",), ("forward",), ("logits",), ("decoder",))
+_OWN_ATTENTION = (("forward",), ("make_ops",), ("initialize_cache",))
 
 Groups = Sequence[Sequence[str]]
 
@@ -104,6 +105,12 @@ def check_fallback_ops(worker: _Worker, ops: Ops) -> None:
 def runs_shared_decoder(worker: _Worker) -> bool:
     """If not, the worker may read files of its own, about which nothing can be assumed."""
     return _claims(worker, "model_families", ANY, _OWN_MODEL)
+
+
+def declares_own_capabilities(worker: object) -> bool:
+    """False if it only inherits them, from a class whose attention or cache it may have replaced."""
+    owner = next(cls for cls in type(worker).__mro__ if "capabilities" in vars(cls))
+    return "capabilities" in vars(worker) or not _overrides_a_group(worker, _OWN_ATTENTION, owner)
 
 
 def runs_every_expert(ops: Ops) -> bool:

@@ -340,7 +340,7 @@ def test_help_needs_no_valid_file(cli):
 
 def test_vllm_flags_that_ask_for_nothing_change_nothing(asked, config):
     line = (
-        "--trust-remote-code --kv-cache-dtype auto -pp 1 -dp=1 --no-enable-lora --cpu_offload_gb 0.0 --hf-overrides {} "
+        "--trust-remote-code --tokenizer-mode auto -pp 1 -dp=1 --no-enable-lora --cpu_offload_gb 0.0 --hf-overrides {} "
         "--enable-chunked-prefill --disable-log-stats --tokenizer-revision None --response-role assistant"
     )
     assert asked("generate", *line.split(), "m", "hi") == ("m", {})
@@ -357,7 +357,7 @@ def test_a_file_takes_each_value_that_python_takes(asked, config, choice):
 @pytest.mark.parametrize(
     ("text", "line", "start"),
     [
-        ("", "--kv-cache-dtype fp8", "--kv-cache-dtype: vLLM's option 'kv_cache_dtype' is not supported"),
+        ("", "--tokenizer-mode slow", "--tokenizer-mode: vLLM's option 'tokenizer_mode' is not supported"),
         ("", "-pp 2", "--pipeline-parallel-size: vLLM's"),
         ("", "-dp 2", "--data-parallel-size: vLLM's"),
         ("", "-ep", "--enable-expert-parallel: vLLM's"),
@@ -366,7 +366,7 @@ def test_a_file_takes_each_value_that_python_takes(asked, config, choice):
         ("", "--ssl-keyfile key.pem", "--ssl-keyfile: vLLM's"),
         ("", "--hf-token secret", "--hf-token: hwspec takes no token here; set HF_TOKEN"),
         ("hf_token: secret", "", "c.yaml: hf_token: hwspec takes no token"),
-        ("kv_cache_dtype: fp8", "", "c.yaml: kv_cache_dtype: vLLM's"),
+        ("tokenizer_mode: slow", "", "c.yaml: tokenizer_mode: vLLM's"),
         ("enable-lora: true", "", "c.yaml: enable-lora: vLLM's"),
         ("hf-overrides: {rope_theta: 5}", "", "c.yaml: hf-overrides: vLLM's"),
     ],
@@ -380,5 +380,5 @@ def test_a_vllm_flag_that_asks_for_something_is_refused_by_name(parsed, config, 
 
 def test_a_commands_own_flag_wins_over_vllms_and_a_typed_one_over_the_files(parsed, config):
     assert parsed("m", "--disable-log-stats")["disable_log_stats"] is True
-    got = parsed("m", *config("disable_log_stats: true\nkv-cache-dtype: fp8"), "--kv-cache-dtype", "auto")
+    got = parsed("m", *config("disable_log_stats: true\ntokenizer-mode: slow"), "--tokenizer-mode", "auto")
     assert (got["status"], got["disable_log_stats"]) == (0, True)

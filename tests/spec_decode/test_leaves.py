@@ -16,6 +16,10 @@ PROMPTS = [tiny.prompt(length, seed=length) for length in (3, 8, 20)]
 FEW = {"allowed_token_ids": list(range(40, 46))}
 
 
+class SpyWithTrees(Spy):
+    capabilities = CPUWorker.capabilities
+
+
 def outputs(llm, params, prompts=PROMPTS):
     return [output.outputs for output in llm.generate(prompts, params)]
 
@@ -44,7 +48,7 @@ def test_leaves_save_steps_and_change_nothing(make_llm, plain, draft, settings):
 
 def test_each_leaf_is_one_of_the_drafts_next_choices_on_its_level(make_llm, target, draft):
     """Against transformers in every step, so the draft's KV after an accepted leaf is checked too."""
-    spy, model = Spy(WorkerConfig(target)), tiny.perturbed(tiny.make_model())
+    spy, model = SpyWithTrees(WorkerConfig(target)), tiny.perturbed(tiny.make_model())
     llm = make_llm(SpecDecodeWorker.create(spy, CPUWorker(WorkerConfig(draft))))
     policy, allowed = priced(llm), torch.tensor(FEW["allowed_token_ids"])
     text = PROMPTS[1]["prompt_token_ids"] + tokens(llm.generate(PROMPTS[1], greedy(max_tokens=80, **FEW)))[0]
@@ -130,6 +134,7 @@ def test_what_keeps_chains(target, draft, recurrent_target, recurrent_draft):
     assert adds_leaves()
     assert adds_leaves(draft_backend=ModelWorker)
     assert not adds_leaves(backend=ModelWorker)
+    assert not adds_leaves(backend=Spy), "its own forward may know no mask"
     for options in ({"topk": 1}, {"topk": 2}, {"num_speculative_tokens": 3}, {"acceptance": "rejection"}):
         assert not adds_leaves(**options)
     assert not adds_leaves(target=recurrent_target)

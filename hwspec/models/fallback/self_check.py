@@ -16,7 +16,7 @@ from hwspec.ops.window import Window
 
 TEXT_LENGTH = 12  # of each of two texts
 # The most that rounding explains, as a share of the logits' spread.
-_ROUNDING = {torch.float32: 0.001, torch.float16: 0.03, torch.bfloat16: 0.2}
+_ROUNDING = {torch.float32: 0.001, torch.float16: 0.03, torch.bfloat16: 0.2, torch.int8: 0.2}
 
 
 class _Span(NamedTuple):
@@ -49,8 +49,10 @@ def self_check(fallback: FallbackModel, block_size: int) -> None:
         raise InvalidInputError(
             "it does not take its positions from position_ids, counted from 0, or it mixes tokens outside attention"
         )
-    if not (distance := _distance(probe.in_several_windows(), own)) <= _ROUNDING[ops.dtype]:
-        hint = "" if ops.dtype == torch.float32 else "; if rounding is the cause, dtype='float32' works"
+    rounds_to = torch.int8 if probe.has_int8_cache else ops.dtype
+    if not (distance := _distance(probe.in_several_windows(), own)) <= _ROUNDING[rounds_to]:
+        more_exact = "kv_cache_dtype='auto'" if probe.has_int8_cache else "dtype='float32'"
+        hint = "" if rounds_to == torch.float32 else f"; if rounding is the cause, {more_exact} works"
         raise InvalidInputError(f"on hwspec's attention its logits are {distance:.1%} off its own{hint}")
 
 
@@ -62,6 +64,7 @@ class _Probe:
         self._length = texts.shape[1]
         self._tables = torch.arange(2 * -(-self._length // block_size)).view(2, -1)
         self._caches = fallback.new_caches(self._tables.numel(), block_size)
+        self.has_int8_cache = any(cache.dtype == torch.int8 for cache in self._caches)
         self._whole = self._window([_Span(0, 0, self._length), _Span(1, 0, self._length)])
 
     def own_logits(self) -> Tensor:

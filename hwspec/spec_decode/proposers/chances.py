@@ -16,39 +16,60 @@ from hwspec.sampling.sampler import Rows, Sampler, Stage
 LEAST_AGREEMENT = 0.15
 # Tokens this far below the chosen one have next to no probability, even together.
 NEGLIGIBLE_NATS = 10
+MOST_CONSIDERED = 64  # of the likeliest tokens, as runners-up. Noise for a whole vocabulary would take milliseconds.
 
 
 class Choices:
-    """The tokens that the target may choose at one place, as the draft sees them. Only for slots on the host.
+    """The tokens that the target may choose at each of N places, as the draft sees them. Only for slots on the host.
 
     This runs between two passes, when the CPU's caches have lost all code and data. So it looks at the few tokens
-    that matter, with few calls.
+    that matter, with few calls. Noise that favours a token here favours it in the target too.
     """
 
-    def __init__(self, sampler: Sampler, scores: Tensor, rows: Rows, index: int, chosen: int) -> None:
-        """For row `index` of the scores, in which the draft chose the token `chosen`."""
-        row = scores.numpy()[index]
-        self._tokens = (row >= row[chosen] - NEGLIGIBLE_NATS).nonzero()[0]
-        near = row[self._tokens]
-        self._weights = self._favoured = np.exp(near - near.max(), dtype=np.float64)
-        if Stage.NOISE in rows.stages:  # Noise that favours a token here favours it in the target too.
-            noise = _noise(sampler, rows[index : index + 1], torch.from_numpy(self._tokens)[None])
-            self._favoured = self._weights * np.exp(np.asarray(noise)[0])
-        self._weight_left = float(self._weights.sum())
-        self.confidence = LEAST_AGREEMENT + (1 - LEAST_AGREEMENT) * self._take(int(self._tokens.searchsorted(chosen)))
+    def __init__(self, sampler: Sampler, scores: Tensor, rows: Rows, chosen: Tensor) -> None:
+        """`chosen` is the draft's own token at each place, or -1 where its scores are not numbers."""
+        self._sampler, self._scores, self._rows, self._chosen = sampler, scores.numpy(), rows, chosen.tolist()
+        self._favours = self._noise_factors(rows, chosen.numpy().clip(0)[:, None])[:, 0]
+        self._others: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def runners_up(self) -> Iterator[tuple[int, float]]:
+    def confidence(self, place: int) -> float:
+        """The chance that the target chooses the draft's own token too."""
+        if self._chosen[place] < 0:
+            return 0.0
+        own, others = self._favours[place], self._other_tokens(place)[1].sum()
+        return float(LEAST_AGREEMENT + (1 - LEAST_AGREEMENT) * own / (own + others))
+
+    def runners_up(self, place: int) -> Iterator[tuple[int, float]]:
         """The other tokens from the likeliest on, each with the chance that it is chosen if none before it is."""
-        for _ in range(len(self._tokens) - 1):
-            place = int(self._favoured.argmax())
-            yield int(self._tokens[place]), self._take(place)
+        if self._chosen[place] < 0:
+            return
+        tokens, weights = self._other_tokens(place)
+        weight_left = float(weights.sum())
+        if len(tokens) > MOST_CONSIDERED:
+            best = weights.argpartition(-MOST_CONSIDERED)[-MOST_CONSIDERED:]
+            tokens, weights = tokens[best], weights[best]
+        favoured = weights
+        if Stage.NOISE in self._rows.stages:
+            favoured = weights * self._noise_factors(self._rows[place : place + 1], tokens[None])[0]
+        for index in favoured.argsort()[::-1]:
+            weight_left = max(weight_left - weights[index], 0)
+            yield int(tokens[index]), float(favoured[index] / (favoured[index] + weight_left))
 
-    def _take(self, place: int) -> float:
-        """Remove a token, and return its share of those that were left."""
-        own = float(self._favoured[place])
-        self._weight_left = max(self._weight_left - float(self._weights[place]), 0)
-        self._favoured[place] = -1
-        return own / (own + self._weight_left) if own > 0 else 0.0
+    def _other_tokens(self, place: int) -> tuple[np.ndarray, np.ndarray]:
+        """Those that matter beside the chosen one, and their probabilities as multiples of its own."""
+        if place not in self._others:
+            scores, chosen = self._scores[place], self._chosen[place]
+            matters = scores >= scores[chosen] - NEGLIGIBLE_NATS
+            matters[chosen] = False
+            tokens = matters.nonzero()[0]
+            self._others[place] = tokens, np.exp(scores[tokens] - scores[chosen])
+        return self._others[place]
+
+    def _noise_factors(self, rows: Rows, tokens: np.ndarray) -> np.ndarray:
+        """For tokens [rows, any]: how many times as likely the noise makes each."""
+        if Stage.NOISE not in rows.stages:
+            return np.ones(tokens.shape)
+        return np.exp(np.asarray(_noise(self._sampler, rows, torch.from_numpy(tokens))))
 
 
 def likely_children(sampler: Sampler, scores: Tensor, rows: Rows, count: int) -> tuple[Tensor, Tensor]:

@@ -22,6 +22,7 @@ from hwspec.spec_decode.proposers.rank_zero import RankZeroSource
 from hwspec.spec_decode.proposers.shapes import ChainBuilder, DraftBuilder, TreeBuilder
 from hwspec.spec_decode.proposers.stack import StackedSource
 from hwspec.spec_decode.proposers.suffix import SuffixMemory, SuffixSource
+from hwspec.workers.claims import declares_own_capabilities
 from hwspec.workers.info import ProposerTraits
 from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.role import role_of
@@ -55,6 +56,8 @@ class Lineup:
     def adds_leaves(self) -> bool:
         """Only the target sees leaves, so the draft's backend needs no trees. An explicit `topk` rules them out."""
         if self.draft is None or self.config.topk is not None or not self._may_shorten_chains:
+            return False
+        if not declares_own_capabilities(self.target):  # Nobody asked for trees, so an inherited claim is too little.
             return False
         # A recurrent draft could not step back to the level of an accepted leaf.
         return self.target.capabilities.trees and not (self.target.spec.recurrence or self.draft.spec.recurrence)

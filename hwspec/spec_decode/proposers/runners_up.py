@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
 import torch
 
 from hwspec.ops.group import Group
-from hwspec.spec_decode.proposers.chances import Choices
 from hwspec.workers.step.drafts import NONE, Batch
 from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.slots import Slots
@@ -36,12 +36,12 @@ class RunnersUp:
         self._slots, self._prices, self._group = batch.slot.tolist(), batch.node_prices.tolist(), group
         self._candidates: list[list[_Candidate]] = [[] for _ in batch.slot]
 
-    def note(self, row: int, level: int, choices: Choices, ends_here: float) -> None:
-        """`ends_here` is the chance that this level has the chain's first wrong token."""
+    def note(self, row: int, level: int, others: Iterator[tuple[int, float]], ends_here: float) -> None:
+        """`others` is `Choices.runners_up`, and `ends_here` the chance that the chain first errs on this level."""
         least = max(min(self._prices[row][level + 1 :], default=math.inf), LEAST_GAIN)
         if ends_here <= least:
             return
-        for token, share in islice(choices.runners_up(), MOST_ON_A_LEVEL):
+        for token, share in islice(others, MOST_ON_A_LEVEL):
             if (gain := ends_here * share) <= least:
                 return
             self._candidates[row].append(_Candidate(gain, level, token))

@@ -137,14 +137,11 @@ class ChainBuilder:
         assert self._confidence is not None
         active, number = level.batch_rows.numpy(), int(level.index.numpy()[0])
         estimates = None if level.confidence is None else level.confidence.nan_to_num().tolist()
-        for index, (row, token) in enumerate(zip(active.tolist(), tokens.tolist(), strict=True)):
-            if token < 0:
-                self._confidence[row] = 0
-                continue
-            choices = Choices(slots.sampler, level.scores, level.rows, index, token)
-            chance = estimates[index] if estimates else choices.confidence
+        choices = Choices(slots.sampler, level.scores, level.rows, tokens)
+        for place, row in enumerate(active.tolist()):
+            chance = estimates[place] if estimates else choices.confidence(place)
             if self._runners_up:
-                self._runners_up.note(row, number, choices, self._confidence[row] * (1 - chance))
+                self._runners_up.note(row, number, choices.runners_up(place), self._confidence[row] * (1 - chance))
             self._confidence[row] *= chance
         ends = self._confidence[active] < self._min_confidence[active]
         if self._group.size > 1:
@@ -155,18 +152,13 @@ class ChainBuilder:
 
     def _append(self, slots: Slots, level: Level, tokens: Tensor) -> None:
         """A token is -1 where the logits were not numbers. Neither it nor any later token of that chain counts."""
-        arrays = (
-            slots.tokens,
-            self._counts,
-            level.rows.slots,
-            level.rows.positions,
-            level.batch_rows,
-            level.index,
-            tokens,
+        table, slot, positions, chosen = slots.for_indexing(
+            slots.tokens, level.rows.slots, level.rows.positions, tokens
         )
-        table, counts, slot, positions, rows, index, tokens = slots.for_indexing(*arrays)
-        table[slot, positions] = tokens.clip(0)
-        counts[rows] += (tokens >= 0) & (counts[rows] == index)
+        table[slot, positions] = chosen.clip(0)
+        all_counts, rows, index = slots.for_indexing(self._counts, level.batch_rows, level.index)
+        counts = all_counts[rows]
+        all_counts[rows] = counts + ((chosen >= 0) & (counts == index))
 
 
 class TreeBuilder:

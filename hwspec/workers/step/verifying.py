@@ -15,7 +15,7 @@ from hwspec.workers.step.indices import Arrays, Indices, run_starts
 from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.model import StepModel
 from hwspec.workers.step.scoring import Scored, Scorer, ScoringShape, place_arrays
-from hwspec.workers.step.slots import Slots, WindowShape, window_arrays, with_recurrent_rows
+from hwspec.workers.step.slots import Slots, WindowShape, as_tensor, window_arrays, with_recurrent_rows
 from hwspec.workers.step.tree import Tree, node_arrays
 from hwspec.workers.step.tree_paths import Reordering, keep_accepted_leaves, keep_accepted_paths, path_arrays
 
@@ -122,11 +122,9 @@ def _advance_arrays(batch: Batch, first_scored: np.ndarray) -> Arrays:
 def _advance(slots: Slots, given: Indices, scored: Scored) -> None:
     """Move each slot past its accepted tokens, and append the bonus token: the target's own choice after them."""
     table, computed, lengths = slots.for_indexing(slots.tokens, slots.computed, slots.lengths)
-    tokens, accepted, slot, num_tokens = slots.for_indexing(
-        scored.tokens, scored.accepted, given.slot, given.num_tokens
-    )
+    tokens, accepted, num_tokens = slots.for_indexing(scored.tokens, scored.accepted, given.num_tokens)
     row, sampling, start = slots.for_indexing(given.sampling_row, given.sampling_slot, given.sampling_start)
-    computed[slot] += num_tokens + accepted
+    slots.computed.index_add_(0, given.slot, as_tensor(num_tokens + accepted))
     position = computed[sampling]
     # A row that failed has a negative token, which a step that is already queued could not embed.
     table[sampling, position] = tokens[start + accepted[row]].clip(0)

@@ -10,7 +10,7 @@ from hwspec.ops.base import Heads, Ops
 from hwspec.workers import ModelWorker
 from hwspec.workers.cpu import CPUWorker
 from tests import tiny
-from tests.scripted import greedy
+from tests.scripted import greedy, tokens
 from tests.workers.cpu.test_kernels import REFERENCE, every_set, make_ops, make_window
 
 LENGTH = 150
@@ -110,6 +110,21 @@ def test_a_block_takes_the_bytes_that_are_reported(target):
 def test_a_draft_takes_the_targets_cache_type_unless_it_has_its_own(make_llm, draft, own, expected):
     llm = make_llm(kv_cache_dtype="int8", speculative_config={"model": draft, **own})
     assert llm.describe().speculation.draft.config.kv_cache_dtype == expected
+
+
+def test_transformers_code_runs_on_it(make_llm):
+    own, through = (make_llm(kv_cache_dtype="int8", model_impl=name) for name in ("hwspec", "transformers"))
+    assert tokens(through.generate(PROMPTS, greedy(max_tokens=4))) == tokens(
+        own.generate(PROMPTS, greedy(max_tokens=4))
+    )
+
+
+def test_a_recurrent_model_keeps_its_attention_layers_in_it(make_llm, recurrent_target, recurrent_draft):
+    plain = make_llm(recurrent_target, kv_cache_dtype="int8")
+    speculation = {"model": recurrent_draft, "num_speculative_tokens": 3}
+    llm = make_llm(recurrent_target, kv_cache_dtype="int8", speculative_config=speculation)
+    assert tokens(llm.generate(PROMPTS, greedy())) == tokens(plain.generate(PROMPTS, greedy()))
+    assert plain.describe().block_bytes < make_llm(recurrent_target).describe().block_bytes
 
 
 class TorchOps(CPUWorker):
