@@ -54,6 +54,11 @@ class SourceAcceptance:
     def rate(self) -> float:
         return self._overall.rate(self._prior)
 
+    @property
+    def seen_rate(self) -> float:
+        """`rate` without the hopeful prior."""
+        return self._overall.rate(0.0)
+
     def rates(self, sequences: Iterable[Sequence], priors: Iterable[float] | None = None) -> np.ndarray:
         """Each sequence's own rate. It starts from its entry in `priors`, or else from the overall rate."""
         tallies = [self._by_sequence.get(sequence) or Tally() for sequence in sequences]

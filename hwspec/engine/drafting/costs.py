@@ -61,8 +61,9 @@ class Costs:
             return self.draft(sequences) * self._levels.factor(levels)
         if not self._traits.has_pass_per_level:  # Then the curve is by the number of sequences.
             return np.maximum(self.draft(sequences), self.asking[-1].per_draft * sequences)
-        # The first pass reads one or two known tokens of each sequence. The others read all but the last level.
-        inputs = 1.5 * sequences + nodes - self._topk * sequences
+        # The first pass reads one known token of each sequence, and at times two if it catches up. The others read all
+        # but the last level.
+        inputs = (1.5 if self._traits.catches_up else 1) * sequences + nodes - self._topk * sequences
         return levels * self.draft(inputs / levels)
 
     def per_level(self, draft_seconds: float, depth: int) -> float:
@@ -72,8 +73,8 @@ class Costs:
         return draft_seconds / depth if self._traits.has_pass_per_level else 0.0
 
     def shortest_draft(self) -> float:
-        """What the main source takes for one level of one sequence. A block drafter's curve counts sequences."""
-        return float(self.draft(1 if self._traits.block_rows else USUAL_LAG))
+        """What the main source takes for one level of one sequence."""
+        return float(self.draft(USUAL_LAG if self._traits.catches_up else 1))
 
     def catch_up(self, sequence: Sequence) -> float:
         """What the sequence's next draft costs more than usual, because the draft model lags behind."""

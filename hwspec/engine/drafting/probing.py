@@ -21,8 +21,12 @@ class Prober:
         self._saved_seconds = 0.0
         self._first_probes = FIRST_PROBES
 
-    def choose(self, sequences: Collection[Sequence], batch_size: int) -> Sequence | None:
-        """The sequence to probe in a step that would otherwise be plain, if a probe is due."""
+    def choose(self, sequences: Collection[Sequence], batch_size: int, chance: float) -> Sequence | None:
+        """The sequence to probe in a step that would otherwise be plain, if a probe is due.
+
+        A probe is accepted with this `chance`, and that token counts against its cost. So a draft that nearly pays is
+        probed in most steps, and a few slow timings or rejections cannot keep it switched off.
+        """
         if not sequences:
             return None
         costs, sequence = self._costs, min(sequences, key=lambda sequence: sequence.draft_lag)
@@ -31,7 +35,7 @@ class Prober:
             return sequence
         plain = costs.step(batch_size)
         verifying = costs.step(batch_size + self._topk) - plain
-        cost = costs.catch_up(sequence) + costs.shortest_draft() + verifying
+        cost = costs.catch_up(sequence) + max(costs.shortest_draft() + verifying - chance * plain / batch_size, 0)
         # Capped, so that time saved for one costly probe is not spent on a burst of cheap ones.
         self._saved_seconds = min(self._saved_seconds + PROBE_SHARE * plain, 2 * cost)
         if cost > self._saved_seconds:
