@@ -17,9 +17,10 @@ test: $(VENV)/.tools
 
 # What compiles too much for `make test`.
 test-compilers: $(VENV)/.tools
-	PYTHONDONTWRITEBYTECODE= NEON_OPTIMIZATION=-O2 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+	PYTHONDONTWRITEBYTECODE= DRIVER_OPTIMIZATION=-O2 $(BIN)/pytest --numprocesses 2 --dist loadfile \
 		tests/testing/every_fault_on_xla.py examples/onnx_backend \
-		tests/workers/cpu/test_portability.py::test_neon_agrees_under_emulation
+		tests/workers/cpu/test_portability.py::test_neon_agrees_under_emulation \
+		tests/workers/cpu/test_portability.py::test_clang_builds_the_best_form_and_it_agrees
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ from hwspec.config import EngineConfig
 from hwspec.engine.core import Engine
 from hwspec.engine.drafting.policy import AutoLength, Lengths
 from hwspec.sampling.sampler import Sampler
-from hwspec.spec_decode.proposers import block
+from hwspec.spec_decode.proposers import block, runners_up
 from hwspec.spec_decode.proposers.shapes import ChainBuilder
 from hwspec.testing.heads import HostWorker
 from hwspec.workers.cpu import CPUWorker
@@ -157,7 +157,8 @@ def test_every_layout_gives_the_logits_of_its_reference(make_llm, target, plain,
 
 
 @both_methods
-def test_a_drafter_stays_aligned_after_an_accepted_leaf(make_llm, target, plain, drafters, drafts, name):
+def test_a_drafter_stays_aligned_after_an_accepted_leaf(make_llm, target, plain, drafters, drafts, name, monkeypatch):
+    monkeypatch.setattr(runners_up, "LEAST_GAIN", 0)  # These drafters are unsure of every token.
     llm = make_llm(target, speculative_config=speculation(drafters[name], num_speculative_tokens="auto"))
     policy, params = priced(llm), hot(max_tokens=40)
     assert tokens(llm.generate(tiny.prompt(9), params)) == tokens(plain.generate(tiny.prompt(9), params))

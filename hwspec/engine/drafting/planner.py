@@ -119,7 +119,7 @@ class Planner:
 
     def node_prices(self, plan: Plan) -> tuple[float, ...]:
         """`Work.node_prices`, if every sequence that drafts took as many nodes. A plain plan's are for one probe."""
-        drafting = max(np.count_nonzero(plan.depths), 1)
+        drafting = max(int(np.count_nonzero(plan.depths)), 1)
         seconds = self._costs.target(self._batch_size + drafting * np.arange(MAX_NODES + 1), optimistic=True)
         prices = (plan.rate / drafting * (seconds[1:] - seconds[:-1])).tolist()
         # The first node is the chain's, whatever it costs.

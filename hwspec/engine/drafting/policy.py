@@ -98,8 +98,9 @@ class AutoLength:
         given, decision = (limits, free_limits, batch_size), self._decision
         if decision is None or decision.given != given:
             decision = self._decision = _Decision(given, *self._decide(*given), PLAN_LIFETIME)
-        probed = self._prober.choose(limits, batch_size, self._acceptance.main.seen_rate) if decision.may_probe else None
-        if probed is None:
+        if not decision.may_probe:
+            return decision.lengths
+        if (probed := self._prober.choose(limits, batch_size, self._acceptance.main.seen_rate)) is None:
             return decision.lengths
         self._decision, planner = None, self._planner(batch_size)  # The probe may change everything.
         return Lengths({probed: 1}, decision.lengths.free, node_prices=self._node_prices(planner, planner.plain()))

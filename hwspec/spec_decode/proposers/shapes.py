@@ -126,7 +126,7 @@ class ChainBuilder:
     def draft(self, slots: Slots) -> Draft:
         probs, self._probs = self._probs, None  # they are large, and must not outlive the step
         lengths, counts = self._widths, self._counts[: len(self._widths)]
-        leaves = self._runners_up and self._runners_up.add_leaves(slots, lengths.tolist(), counts.tolist())
+        leaves = self._runners_up.add_leaves(slots, lengths.tolist(), counts.tolist()) if self._runners_up else None
         return Draft(lengths + leaves.counts if leaves else lengths, counts, probs, leaves=leaves)
 
     def _end_unsure_chains(self, slots: Slots, level: Level, tokens: Tensor) -> Tensor:

@@ -79,7 +79,20 @@ def test_a_probe_is_priced_as_one_block():
     costs.target.add(1, 1 / PROBE_SHARE)  # So each plain step saves a second for probes, and verifying is free.
     costs.draft.add(1, 9.9)
     prober = Prober(costs, topk=1)
-    assert sum(prober.choose(sequences, 1) is not None for _ in range(FIRST_PROBES + 100)) == FIRST_PROBES + 10
+    assert (
+        sum(prober.choose(sequences, 1, chance=0) is not None for _ in range(FIRST_PROBES + 100)) == FIRST_PROBES + 10
+    )
+
+
+def test_a_probe_that_its_own_token_pays_for_runs_in_every_step():
+    info = worker_info(scenario(GPU_BLOCK, 0.5), "auto")
+    costs, sequences = Costs(info, info.speculation), [decoding_sequence()]
+    costs.target.add(1, 1.0)
+    costs.target.add(2, 1.1)
+    costs.draft.add(1, 0.3)
+    for chance, probes in ((0.5, 100), (0.0, FIRST_PROBES + 1)):
+        prober = Prober(costs, topk=1)
+        assert sum(prober.choose(sequences, 1, chance) is not None for _ in range(100)) == probes
 
 
 def test_sequences_that_get_no_block_take_no_share_of_the_targets_budget():

@@ -14,6 +14,10 @@ import numpy as np
 import pytest
 
 from hwspec.engine import drafting
+from hwspec.engine.drafting.acceptance import LeafYield
+from hwspec.engine.drafting.costs import Costs
+from hwspec.engine.drafting.planner import Planner
+from hwspec.workers.messages import WorkResult
 from tests.engine.drafting.simulator import (
     CPU,
     EXPERTS,
@@ -26,6 +30,7 @@ from tests.engine.drafting.simulator import (
     Request,
     Scenario,
     simulate,
+    worker_info,
 )
 
 SEEDS = range(4)
@@ -107,13 +112,20 @@ def test_leaves_cost_nothing_where_every_token_is_dear(batch_size):
     assert statistics.mean(shares_with_leaves(dear, [request(100, 0.8)] * 8, batch_size=batch_size)) > 0.98
 
 
-def test_a_draft_that_pays_only_with_its_leaves_is_used():
-    """A level takes 0.4 of a step. It gains 0.3 tokens, and as much again with a leaf."""
-    target = PassCost(0.1, 0.05, 0.001, tile_size=12)
-    assert (
-        statistics.mean(shares_with_leaves(replace(CPU, target=target, draft=target.scaled(0.4)), [request(400, 0.3)]))
-        > 1.1
-    )
+def test_the_planner_counts_what_leaves_have_gained():
+    """A level takes 0.4 of a step, and gains 0.3 tokens. Leaves have been accepted at half of the rejections."""
+    info = worker_info(Scenario(CPU, [request(10, 0.3)]), "auto")
+    costs, leaves = Costs(info, info.speculation), LeafYield()
+    for tokens in (1, 12):
+        costs.target.add(tokens, 1.0)
+        costs.draft.add(tokens, 0.4)
+    planner, given = Planner(costs, 1, 8, 1, leaves), (np.array([0.3]), np.array([8]))
+    assert not planner.fastest(*given).depths.any()
+    for accepted in [0, 1] * 100:
+        leaves.add(WorkResult(0, [0] * (1 + accepted), 2, 2, num_leaves=1, accepted_leaves=accepted))
+    plan = planner.fastest(*given)
+    assert (plan.depths.tolist(), plan.leaves) == ([1], pytest.approx(1))
+    assert plan.tokens == pytest.approx(1 + 0.3 + 0.7 * 0.5, abs=0.03)
 
 
 # Free sources
@@ -181,7 +193,7 @@ ROWS = [
         "acceptance.PRIOR_TOKENS",
         neutral=1e-6,  # Zero would divide by zero.
         goes_wrong="One early rejection stops a request's drafting",
-        scenario=Scenario(GPU, [request(20, 0.6)] * 8),
+        scenario=Scenario(GPU, [request(20, 0.6)] * 16, batch_size=4),
     ),
     Row(
         "acceptance.ENGINE_DECAY",
@@ -199,7 +211,7 @@ ROWS = [
         "acceptance.MAIN_IDLE_DECAY",
         neutral=1.0,
         goes_wrong="A request that starts with hard text is slow to draft again",
-        scenario=Scenario(GPU, [Request((EASY,)), Request((HARD, EASY))]),
+        scenario=Scenario(GPU, [Request((EASY,))] * 2 + [Request((HARD, EASY))] * 2, batch_size=4),
     ),
     Row(
         "acceptance.FREE_IDLE_DECAY",
@@ -232,6 +244,7 @@ ROWS = [
         neutral=1,
         goes_wrong="One slow step rules out a good length",
         scenario=Scenario(replace(GPU, noise=Noise(spike_chance=0.05)), [request(100, 0.8)] * 32, batch_size=16),
+        seeds=range(12),  # In some seeds a pause in the very first draft decides more than this constant does.
     ),
     Row(
         "curve.LIFETIME",
@@ -261,7 +274,7 @@ ROWS = [
         "planner.MIN_GAIN_SHARE",
         neutral=0.0,
         goes_wrong="Hard requests draft as deep as easy ones, and fill the pass",
-        scenario=Scenario(GPU, [request(240, 0.9), request(60, 0.05)] * 8, batch_size=16),
+        scenario=Scenario(GPU, [request(240, 0.9), request(60, 0.05)] * 16, batch_size=32),
     ),
     Row(
         "levels.SHARES",

@@ -85,7 +85,7 @@ def assert_agrees(actual, expected):
 @pytest.mark.parametrize(("form", "cpu"), [("neon", "cortex-a53"), ("neon_dotprod", "neoverse-n1")])
 def test_neon_agrees_under_emulation(build_driver, expected, form, cpu):
     emulator = tool("qemu-aarch64")
-    level = os.environ.get("NEON_OPTIMIZATION", "-Og")  # `make test-compilers` takes -O2, which is five times as slow
+    level = os.environ.get("DRIVER_OPTIMIZATION", "-Og")  # `make test-compilers` takes -O2, which is five times as slow
     driver = build_driver("aarch64-linux-gnu-g++", form, level, "-static")
     assert_agrees(results(emulator, "-cpu", cpu, driver), expected)
 
@@ -103,7 +103,8 @@ def test_avx512_agrees_under_emulation(build_driver, expected, form):
 
 
 def test_clang_builds_the_best_form_and_it_agrees(build_driver, expected):
-    assert_agrees(results(build_driver("clang++", kernels.instruction_sets()[0], "-O2")), expected)
+    level = os.environ.get("DRIVER_OPTIMIZATION", "-O0")
+    assert_agrees(results(build_driver("clang++", kernels.instruction_sets()[0], level)), expected)
 
 
 def test_clang_has_no_warning_for_any_file():

@@ -3,7 +3,10 @@
 constexpr Index kLine = 64;  // bytes in a cache line
 
 // For data that comes from memory.
-HWSPEC_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, kTuning.fetches_to_l1 ? 3 : 2); }
+HWSPEC_INLINE void prefetch(const void* address) {
+    enum { kLocality = kTuning.fetches_to_l1 ? 3 : 2 };  // The builtin needs a constant even without optimization.
+    __builtin_prefetch(address, 0, kLocality);
+}
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
