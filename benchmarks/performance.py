@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md, in under an hour on two cores.
+"""The main figures of docs/performance.md, from one command.
 
 It runs the other benchmarks at smaller sizes, and prints what they print. Run it with nothing else running. The
 comparison with llama.cpp is saved in --out after every round, and continues from there.

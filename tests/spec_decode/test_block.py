@@ -160,7 +160,7 @@ def test_every_layout_gives_the_logits_of_its_reference(make_llm, target, plain,
 def test_a_drafter_stays_aligned_after_an_accepted_leaf(make_llm, target, plain, drafters, drafts, name, monkeypatch):
     monkeypatch.setattr(runners_up, "LEAST_GAIN", 0)  # These drafters are unsure of every token.
     llm = make_llm(target, speculative_config=speculation(drafters[name], num_speculative_tokens="auto"))
-    policy, params = priced(llm), hot(max_tokens=40)
+    policy, params = priced(llm), hot(max_tokens=100)
     assert tokens(llm.generate(tiny.prompt(9), params)) == tokens(plain.generate(tiny.prompt(9), params))
     assert policy.accepted_leaves > 1
     assert_aligned(drafts, drafters[name])
