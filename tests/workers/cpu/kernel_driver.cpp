@@ -49,7 +49,8 @@ std::vector<T> random_integers(Index count, int low, int end) {
 void run_products(const std::string& name, const Matrix& matrix, Index tokens) {
     const Index outputs = matrix.outputs, inputs = matrix.inputs;
     Floats x = random_floats(tokens * inputs), out(tokens * outputs), rows(3 * inputs);
-    if (matrix.format == Format::bfloat16 || matrix.format == Format::coded)  // one form rounds these to 8 significant bits
+    // One form rounds the inputs of bfloat16 weights to 8 significant bits.
+    if (matrix.format == Format::bfloat16 || matrix.format == Format::coded)
         for (float& value : x) value = std::round(value * 256) / 256;
     x[7 * inputs + 50] = NAN;
 

@@ -16,7 +16,7 @@ std::shared_ptr<char> huge_pages(Index bytes);
 class Arena {
 public:
     std::shared_ptr<char> take(Index bytes);
-    // Takes back the end of a piece of `bytes`, if no other has been cut since. Otherwise that end just stays untouched.
+    // Takes back the end of a piece of `bytes`, if no other has been cut since. Otherwise that end stays untouched.
     void shorten(const char* piece, Index bytes, Index kept);
 
 private:

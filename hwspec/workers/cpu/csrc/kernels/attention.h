@@ -54,7 +54,8 @@ struct Attender {
     }
 
     __attribute__((noinline)) KeyVector gather(Index entry, char* to) const {
-        for (Index lane = 0; lane < kLanes; ++lane) cache.copy_key(key_of(std::min(entry + lane, length - 1)), to, lane);
+        for (Index lane = 0; lane < kLanes; ++lane)
+            cache.copy_key(key_of(std::min(entry + lane, length - 1)), to, lane);
         return {to, 0};
     }
 
@@ -229,7 +230,8 @@ struct Attention {
             pairs += tokens * window.context_lens[s];
         }
         threads = threads_for(pairs * heads.num_heads * heads.head_dim / 4, threads);
-        const Index dim_stride = round_up(heads.head_dim, kKeyGroup), score_stride = round_up(longest + kWidest, 32) + 16;
+        const Index dim_stride = round_up(heads.head_dim, kKeyGroup);
+        const Index score_stride = round_up(longest + kWidest, 32) + 16;
         const Index floats = kQueries * (2 * dim_stride + score_stride) + kWidest * dim_stride;
         float* temporaries = static_cast<float*>(scratch(threads * task_tiles * floats * sizeof(float)));
         const Attention job{q,          heads,      cache,        window, out,        task_starts.data(),

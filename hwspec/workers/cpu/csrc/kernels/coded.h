@@ -1,8 +1,8 @@
 // bfloat16 weights in 12 bits, with nothing lost.
 //
 // A weight's high byte has its sign and most of its exponent, and 16 values of it cover all but about one weight in
-// 4,000. So it is stored as a four-bit code for a table of those. The others are rare: they stand in a list, and are put
-// back before any product. Decoding gives the very bytes of `BFloat16Format`, and so the same results.
+// 4,000. So it is stored as a four-bit code for a table of those. The others are rare: they stand in a list, and are
+// put back before any product. Decoding gives the very bytes of `BFloat16Format`, and so the same results.
 //
 // A step's four vectors become three: two of low bytes, and one with the codes for both.
 

@@ -24,7 +24,9 @@ HWSPEC_INLINE Words to_bfloat16(Floats v) {
 // The next bfloat16 from a positive number up. Rounding a scale so before its use keeps that error out of the integers.
 HWSPEC_INLINE Floats up_to_bfloat16(Floats v) { return Floats((Words(v) + 0xFFFF) & 0xFFFF0000); }
 
-HWSPEC_INLINE Bytes low_bytes(Words v) { return __builtin_convertvector(__builtin_convertvector(v & 0xFF, Shorts), Bytes); }
+HWSPEC_INLINE Bytes low_bytes(Words v) {
+    return __builtin_convertvector(__builtin_convertvector(v & 0xFF, Shorts), Bytes);
+}
 
 HWSPEC_INLINE Floats load(const float* from) { return read<Floats>(from); }
 HWSPEC_INLINE Floats load(const BFloat16* from) { return Floats(load_high_shorts(from)); }

@@ -19,7 +19,8 @@ struct Prefetcher {
     // One step's share. A whole chunk's fetches at once would fill the core's queue, and stall the arithmetic.
     template <Index ChunkBytes, int Panels>
     HWSPEC_INLINE void fetch(unsigned step, int panel) const {
-        constexpr unsigned kStreams = streams_for_each(Panels), kLines = round_up(ceil_div(ChunkBytes, kLine), kStreams);
+        constexpr unsigned kStreams = streams_for_each(Panels);
+        constexpr unsigned kLines = round_up(ceil_div(ChunkBytes, kLine), kStreams);
         constexpr unsigned kEach = ceil_div(kLines, kSteps);
         HWSPEC_UNROLL
         for (unsigned i = 0; i < kEach; ++i) {

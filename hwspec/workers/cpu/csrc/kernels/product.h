@@ -33,7 +33,8 @@ __attribute__((noinline)) void multiply(const Product& product) {
         HWSPEC_NO_UNROLL
         for (int place = 0; place < W::kBlockChunks; ++place, staged += Rows * W::kInputBytes) {
             if constexpr (kIsCoded<W>)
-                W::template accumulate<Rows, Panels>(sums, weights, decoders, second_weights, staged, ahead.next_chunk());
+                W::template accumulate<Rows, Panels>(sums, weights, decoders, second_weights, staged,
+                                                     ahead.next_chunk());
             else
                 W::template accumulate<Rows, Panels>(sums, weights, place, second_weights, staged, ahead.next_chunk());
         }

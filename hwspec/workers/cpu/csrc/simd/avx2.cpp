@@ -45,7 +45,9 @@ HWSPEC_INLINE Ints load_bytes(const void* from) {
     return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(from))));
 }
 
-HWSPEC_INLINE Words look_up(Words table, Words codes) { return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes))); }
+HWSPEC_INLINE Words look_up(Words table, Words codes) {
+    return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
 
 constexpr bool kUnsignedWeights = true, kShortSums = true;
 

@@ -25,4 +25,6 @@ HWSPEC_INLINE Ints load_bytes(const void* from) {
     return Ints(_mm512_maskz_cvtepi8_epi32(kAll, __m128i(read<Bytes>(from))));
 }
 
-HWSPEC_INLINE Words look_up(Words table, Words codes) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes))); }
+HWSPEC_INLINE Words look_up(Words table, Words codes) {
+    return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}

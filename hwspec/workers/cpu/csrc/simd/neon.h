@@ -20,7 +20,9 @@ HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) {
 }
 
 HWSPEC_INLINE bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)) != 0; }
-HWSPEC_INLINE Words load_high_shorts(const void* from) { return Words(vshll_n_u16(uint16x4_t(read<Shorts>(from)), 16)); }
+HWSPEC_INLINE Words load_high_shorts(const void* from) {
+    return Words(vshll_n_u16(uint16x4_t(read<Shorts>(from)), 16));
+}
 HWSPEC_INLINE Floats load_halves(const void* from) { return Floats(vcvt_f32_f16(float16x4_t(read<Shorts>(from)))); }
 HWSPEC_INLINE void store_halves(void* to, Floats v) { write(to, Shorts(vcvt_f16_f32(float32x4_t(v)))); }
 
@@ -28,4 +30,6 @@ HWSPEC_INLINE Ints load_bytes(const void* from) {
     return Ints(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<std::uint32_t>(from))))));
 }
 
-HWSPEC_INLINE Words look_up(Words table, Words codes) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes))); }
+HWSPEC_INLINE Words look_up(Words table, Words codes) {
+    return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}

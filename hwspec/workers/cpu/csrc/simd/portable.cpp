@@ -21,7 +21,9 @@ constexpr Tuning kTuning{
 
 HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 HWSPEC_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
-HWSPEC_INLINE Words load_high_shorts(const void* from) { return __builtin_convertvector(read<Shorts>(from), Words) << 16; }
+HWSPEC_INLINE Words load_high_shorts(const void* from) {
+    return __builtin_convertvector(read<Shorts>(from), Words) << 16;
+}
 
 HWSPEC_INLINE Ints load_bytes(const void* from) {
     return Ints(__builtin_convertvector(read<Bytes>(from), Words) << 24) >> 24;
