@@ -110,10 +110,11 @@ struct CodedFormat : BFloat16Format {
             HWSPEC_UNROLL
             for (int p = 0; p < Panels; ++p) {
                 WideBytes weights[4];
-                ahead.fetch<kWeightBytes, Panels>(step, p);
+                ahead.fetch_all<kWeightBytes, Panels>(p);
                 decoders[p].decode(chunk + p * second_panel, weights);
                 add_step<Rows, Panels>(sums, p, weights, staged);
             }
+            ahead.next_step<kWeightBytes, Panels>();
         }
     }
 };

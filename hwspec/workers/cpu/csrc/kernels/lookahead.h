@@ -29,6 +29,25 @@ struct Prefetcher {
             if (line < kLines) prefetch(reinterpret_cast<const void*>(first + offset));
         }
     }
+
+    // The same in a loop that is not unrolled, where those addresses would take long to compute. Here every stream has a
+    // turn in each step. Call `next_step` after the last panel.
+    template <Index ChunkBytes, int Panels>
+    HWSPEC_INLINE void fetch_all(int panel) const {
+        constexpr int kStreams = streams_for_each(Panels);
+        constexpr int kLines = round_up(ceil_div(ChunkBytes, kSteps * kLine), kStreams);
+        HWSPEC_UNROLL
+        for (int line = 0; line < kLines; ++line) {
+            const Index offset = panel * next_panel + line % kStreams * next_stream + line / kStreams * next_turn;
+            prefetch(reinterpret_cast<const void*>(first + offset));
+        }
+    }
+
+    template <Index ChunkBytes, int Panels>
+    HWSPEC_INLINE void next_step() {
+        first += std::size_t(next_turn) * ChunkBytes / (kSteps * kLine * streams_for_each(Panels));
+        asm("" : "+r"(first));  // Otherwise the compiler keeps a pointer for each fetch, and runs out of registers.
+    }
 };
 
 // What to fetch during a product.

@@ -38,9 +38,10 @@ struct BFloat16Format {
         for (int step = 0; step < kSteps; ++step, chunk += kWeightBytes / kSteps, staged += kInputBytes / kSteps) {
             HWSPEC_UNROLL
             for (int p = 0; p < Panels; ++p) {
-                ahead.fetch<kWeightBytes, Panels>(step, p);
+                ahead.fetch_all<kWeightBytes, Panels>(p);
                 add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
             }
+            ahead.next_step<kWeightBytes, Panels>();
         }
     }
 
