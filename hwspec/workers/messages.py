@@ -134,6 +134,10 @@ class WorkResult:
     def width_without_leaves(self) -> int:
         return self.draft_width - self.num_leaves
 
+    @property
+    def accepted_without_leaves(self) -> int:
+        return len(self.token_ids) - 1 - self.accepted_leaves
+
 
 @dataclass(frozen=True, slots=True)
 class StepResult:

@@ -96,7 +96,7 @@ class LeafYield:
     def add(self, outcome: WorkResult) -> None:
         self._leaves = ENGINE_DECAY * self._leaves + outcome.num_leaves
         self._drafts = ENGINE_DECAY * self._drafts + 1
-        if len(outcome.token_ids) - 1 - outcome.accepted_leaves < outcome.width_without_leaves:
+        if outcome.accepted_without_leaves < outcome.width_without_leaves:
             self._rejections.add(outcome.accepted_leaves, 1, ENGINE_DECAY)
 
 

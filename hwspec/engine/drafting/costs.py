@@ -48,6 +48,7 @@ class Costs:
         self.target, self.draft = CostCurve(growth=0.5, model=target), CostCurve(growth=1)
         self._levels = LevelCost()  # of a block drafter, whose curve is for drafts of one level
         self.overhead = 0.0  # of a step, outside the worker
+        self.last_pass_tokens = 0  # of the target
         # One for each free source, then the main source's. Only those on the host are timed, so the others stay 0.
         self.asking = [AskingCost() for _ in range(self._traits.num_free_sources + 1)]
 
@@ -93,6 +94,7 @@ class Costs:
                 passes = max(passes, own_passes)
                 draft_tokens += own_tokens
                 depth = max(depth, outcome.width_without_leaves)
+        self.last_pass_tokens = target_tokens
         self.target.add(target_tokens, result.seconds - result.draft_seconds)
         if passes:
             main_seconds = result.draft_seconds - sum(result.proposer_seconds[: self._traits.num_free_sources])

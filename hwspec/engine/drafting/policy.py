@@ -118,22 +118,19 @@ class AutoLength:
         self._acceptance.start_step()
         for sequence, item, outcome in zip(sequences, work, result.results, strict=True):
             level_size = self._topk if outcome.free_source is None else 1
-            accepted = len(outcome.token_ids) - 1 - outcome.accepted_leaves
-            self._acceptance.record(sequence, outcome.free_source, accepted, outcome.width_without_leaves // level_size)
+            depth = outcome.width_without_leaves // level_size
+            self._acceptance.record(sequence, outcome.free_source, outcome.accepted_without_leaves, depth)
             if item.node_prices and outcome.free_source is None:
                 self._acceptance.leaves.add(outcome)
         self._costs.record(zip(sequences, work, result.results, strict=True), result)
         if waited is not None:
             self._costs.record_wait(waited, result)
-        self._age_decision(work, result)
+        self._age_decision(result)
 
-    def _age_decision(self, work: tuple[Work, ...], result: StepResult) -> None:
+    def _age_decision(self, result: StepResult) -> None:
         if decision := self._decision:
             decision.seconds_left -= result.seconds
-            size = sum(
-                item.num_tokens + outcome.draft_width for item, outcome in zip(work, result.results, strict=True)
-            )
-            if decision.seconds_left <= 0 or not self._costs.target.is_well_timed(size):
+            if decision.seconds_left <= 0 or not self._costs.target.is_well_timed(self._costs.last_pass_tokens):
                 self._decision = None
 
     def _decide(self, limits: BySequence, free_limits: BySequence, batch_size: int) -> tuple[Lengths, bool]:

@@ -16,7 +16,7 @@ from hwspec.workers.model_worker import ModelWorker
 from hwspec.workers.step.drafts import Batch, Draft, DraftSource, TargetPass
 from hwspec.workers.step.indices import Arrays, Indices
 from hwspec.workers.step.model import logits_at
-from hwspec.workers.step.slots import Slots, WindowShape, window_arrays, with_recurrent_rows
+from hwspec.workers.step.slots import Slots, WindowShape, as_tensor, window_arrays, with_recurrent_rows
 from hwspec.workers.step.tree import node_arrays
 
 
@@ -137,23 +137,23 @@ class DraftModelSource(DraftSource):
         hidden = self._forward(self._first_window(slots, shape.window, given), slots)
         if not len(given.level_row):
             return None
-        rows = Rows(shape.stages, shape.max_position, given.level_slot, slots.lengths[given.level_slot])
+        rows = Rows(shape.stages, shape.max_position, given.level_slot, slots.take(slots.lengths, given.level_slot))
         return self._choose(slots, shape.level, given, hidden, rows)
 
     def _later_level(self, slots: Slots, shape: _Shape, given: Indices) -> Tensor | None:
         """Run the draft model on the nodes of the level above."""
-        lengths = slots.lengths[given.slot]
+        lengths = slots.take(slots.lengths, given.slot)
         window, ends = slots.window_from(lengths + given.start_offset, shape.window, given), lengths + given.level
         if self._worker.spec.recurrence:
             window = with_recurrent_rows(window, given.slot, lengths)
-        rows = Rows(shape.stages, shape.max_position, given.token_slot, ends[given.token_owner])
+        rows = Rows(shape.stages, shape.max_position, given.token_slot, slots.take(ends, given.token_owner))
         parent_rows = given.first_parent_row
         if tree := self._builder.tree(shape.level, given.level_row):
             window = tree.apply_to(window, shape.level.first_node, given)
             rows = replace(rows, branch=(lengths[given.token_owner], tree.ancestors[given.token_owner, given.node]))
             parent_rows = parent_rows + tree.parents[given.token_owner, given.node] % tree.topk
         hidden = self._forward(self._with_parents(window, parent_rows), slots)
-        slots.draft_computed[given.slot] = ends
+        _note_computed(slots, given, ends)
         return self._choose(slots, shape.level, given, hidden, rows)
 
     def _move_kv(self, slots: Slots, shape: None, given: Indices) -> None:
@@ -162,7 +162,7 @@ class DraftModelSource(DraftSource):
 
     def _first_window(self, slots: Slots, shape: WindowShape, given: Indices) -> Window:
         ends = _caught_up_to(slots, given)
-        slots.draft_computed[given.slot] = ends
+        _note_computed(slots, given, ends)
         window = slots.window_from(ends - given.width, shape, given)
         return with_recurrent_rows(window, given.slot, ends) if self._worker.spec.recurrence else window
 
@@ -193,4 +193,10 @@ def _level_arrays(batch: Batch, level: int, active: np.ndarray) -> Arrays:
 
 def _caught_up_to(slots: Slots, given: Indices) -> Tensor:
     """A window that would pass the last known token starts earlier instead, and writes the same KV again."""
-    return torch.minimum(slots.draft_computed[given.slot] + given.width, slots.lengths[given.slot])
+    computed, lengths, slot, width = slots.for_indexing(slots.draft_computed, slots.lengths, given.slot, given.width)
+    return as_tensor((computed[slot] + width).clip(max=lengths[slot]))
+
+
+def _note_computed(slots: Slots, given: Indices, ends: Tensor) -> None:
+    computed, slot, new = slots.for_indexing(slots.draft_computed, given.slot, ends)
+    computed[slot] = new

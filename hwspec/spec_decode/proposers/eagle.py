@@ -104,7 +104,7 @@ class EagleSource(DraftModelSource):
         (last_states[slot],) = slots.for_indexing(target_states(given, as_tensor(first_row + (ends - starts) - 1)))
 
     def _write(self, slots: Slots, shape: WindowShape, given: Indices) -> None:
-        window = slots.window_from(given.starts[given.row] + given.skipped, shape, given)
+        window = slots.window_from(slots.take(given.starts, given.row) + given.skipped, shape, given)
         states = target_states(given, given.state_row)
         if not self._shift:
             states = torch.where(given.state[:, None] < 0, self._last_states[given.token_slot], states)
@@ -112,11 +112,11 @@ class EagleSource(DraftModelSource):
         self._forward(replace(window, states=states, kv_only=True), slots)
 
     def _first_window(self, slots: Slots, shape: WindowShape, given: Indices) -> Window:
-        window = slots.window_from(slots.computed[given.slot] - self._shift, shape, given)
-        return replace(window, states=self._last_states[given.slot])
+        window = slots.window_from(slots.take(slots.computed, given.slot) - self._shift, shape, given)
+        return replace(window, states=slots.take(self._last_states, given.slot))
 
     def _with_parents(self, window: Window, parent_rows: Tensor) -> Window:
-        return replace(window, states=self._own_states[parent_rows], own_states=True)
+        return replace(window, states=self._own_states.index_select(0, parent_rows), own_states=True)
 
     def _choose(self, slots: Slots, shape: LevelShape, given: Indices, hidden: Tensor, rows: Rows) -> Tensor | None:
         self._own_states[: len(hidden)].copy_(hidden)

@@ -42,4 +42,5 @@ def logits_at(model: StepModel, hidden: Tensor, rows: Tensor) -> Tensor:
     """float32 [N, V] on the device of `rows`: the model's logits for those rows of what its `forward` returned."""
     if model.state_layers:
         hidden = hidden[:, : model.spec.hidden_size]
-    return torch.as_tensor(model.logits(hidden[rows.to(hidden.device)])).to(rows.device, torch.float32)
+    chosen = hidden.index_select(0, rows.to(hidden.device))
+    return torch.as_tensor(model.logits(chosen)).to(rows.device, torch.float32)

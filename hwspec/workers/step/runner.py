@@ -116,7 +116,7 @@ class StepRunner:
         tensors = ResultTensors(
             accepted=scored.accepted,
             drafted=draft.counts if draft else scored.accepted,  # without a draft, both are all zeros
-            draft_computed=slots.draft_computed[verified.slot],
+            draft_computed=slots.take(slots.draft_computed, verified.slot),
             tokens=scored.tokens,
             logprobs=scored.logprobs,
             prompt_logprobs=prompt_logprobs,

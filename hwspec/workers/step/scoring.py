@@ -18,7 +18,7 @@ from hwspec.workers.step.drafts import NONE, AcceptanceRule, Batch, Candidates, 
 from hwspec.workers.step.indices import Arrays, Indices, spread
 from hwspec.workers.step.leaves import Leaves
 from hwspec.workers.step.model import StepModel, logits_at
-from hwspec.workers.step.slots import Slots
+from hwspec.workers.step.slots import Slots, as_tensor
 from hwspec.workers.step.tree import Tree
 
 
@@ -77,7 +77,7 @@ class Scorer:
         tokens, logprobs = self._choose(hidden, given, rows, candidates, shape.top_logprobs)
         if len(tokens):  # Ranks may round differently, so all of them take rank 0's tokens.
             tokens = self._target.group.broadcast(tokens)
-        accepted = _count_accepted(tokens, candidates, given) if candidates else given.draft_width
+        accepted = _count_accepted(self._slots, tokens, candidates, given) if candidates else given.draft_width
         return Scored(tokens, logprobs, accepted)
 
     def score_prompts(self, work: Sequence[Work], target_pass: TargetPass) -> tuple[list[int], LogprobRows | None]:
@@ -99,7 +99,8 @@ class Scorer:
         return counts, _join([compute_logprobs(logits, following[part], top) for part, logits in parts])
 
     def _sampler_rows(self, stages: Stage, given: Indices, window: Window, tree: Tree | Leaves | None) -> Rows:
-        rows = Rows(stages, window.max_context_len, given.place_slot, window.positions[given.place_row] + 1)
+        positions, place_row = self._slots.for_indexing(window.positions, given.place_row)
+        rows = Rows(stages, window.max_context_len, given.place_slot, as_tensor(positions[place_row] + 1))
         if tree is None or not stages & READS_HISTORY:
             return rows
         # Penalties must count a node's ancestors, and not the other nodes that stand before it in the slot.
@@ -108,8 +109,9 @@ class Scorer:
         return replace(rows, branch=(self._slots.lengths[given.place_slot], lineage))
 
     def _candidates(self, given: Indices, rows: Rows) -> Candidates:
-        proposed = self._slots.tokens[given.place_slot, rows.positions]
-        return Candidates(proposed, valid=given.place_depth < given.counts[given.place_owner])
+        tokens, slot, positions = self._slots.for_indexing(self._slots.tokens, given.place_slot, rows.positions)
+        depth, counts, owner = self._slots.for_indexing(given.place_depth, given.counts, given.place_owner)
+        return Candidates(as_tensor(tokens[slot, positions]), valid=as_tensor(depth < counts[owner]))
 
     def _choose(
         self, hidden: Tensor, given: Indices, rows: Rows, candidates: Candidates | None, top_logprobs: int | None
@@ -150,11 +152,13 @@ def _with_probs(candidates: Candidates, given: Indices, part: slice) -> Candidat
     return replace(candidates, probs=probs[index], drawn=first != NONE)
 
 
-def _count_accepted(tokens: Tensor, candidates: Candidates, given: Indices) -> Tensor:
+def _count_accepted(slots: Slots, tokens: Tensor, candidates: Candidates, given: Indices) -> Tensor:
     """[B]: each row accepts its chain up to the first place where the target chose another token."""
-    agrees = candidates.valid & (tokens == candidates.tokens)
-    ends = torch.where(agrees, given.draft_width[given.place_owner], given.place_depth)
-    return given.draft_width.scatter_reduce(0, given.place_owner, ends, "amin")
+    chosen, proposed, valid = slots.for_indexing(tokens, candidates.tokens, candidates.valid)
+    widths, owner, depth = slots.for_indexing(given.draft_width, given.place_owner, given.place_depth)
+    agrees = valid & (chosen == proposed)
+    ends = agrees * widths[owner] + ~agrees * depth
+    return given.draft_width.scatter_reduce(0, given.place_owner, as_tensor(ends), "amin")
 
 
 def _join(parts: Sequence[LogprobRows]) -> LogprobRows | None:

@@ -138,9 +138,14 @@ class Slots:
     def for_indexing(self, *tensors: Tensor) -> Sequence[Any]:
         """On the host, NumPy's views of these tensors, and otherwise the tensors. Use only what both libraries have.
 
-        After a pass has emptied the CPU's caches, NumPy indexes a few values in a fifth of torch's time.
+        After a pass has emptied the CPU's caches, NumPy indexes a few values sooner than torch does.
         """
         return [tensor.numpy() for tensor in tensors] if self.on_host else tensors
+
+    def take(self, tensor: Tensor, index: Tensor) -> Tensor:
+        """`tensor[index]`, through `for_indexing`."""
+        values, places = self.for_indexing(tensor, index)
+        return as_tensor(values[places])
 
     def context_bound(self, length: int, model: object | None = None, limit: int | None = None) -> int:
         """A bound for a section's shape: `length` or more, but not past a model's `limit` or the slots' width."""

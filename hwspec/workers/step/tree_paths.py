@@ -74,14 +74,16 @@ def _put_first(
     order = torch.arange(len(scored.tokens), device=accepted.device)
     cache_moves = None
     if len(moves.node):
-        order[moves.first_scored + moves.level] = moves.first_scored + moves.node
+        places, first, level, node = slots.for_indexing(order, moves.first_scored, moves.level, moves.node)
+        places[first + level] = first + node
         cache_moves = _move_tokens(slots, moves)
         target.move_kv(*cache_moves)
 
     window_order = torch.arange(len(given.token_owner), device=accepted.device)
-    window_order[given.place_row] = given.place_row[order]
+    rows, place_row, places = slots.for_indexing(window_order, given.place_row, order)
+    rows[place_row] = place_row[places]
     logprobs = LogprobRows(*(column[order] for column in scored.logprobs)) if scored.logprobs else None
-    return Scored(scored.tokens[order], logprobs, accepted), Reordering(window_order, cache_moves)
+    return Scored(slots.take(scored.tokens, order), logprobs, accepted), Reordering(window_order, cache_moves)
 
 
 def _find_paths(slots: Slots, given: Indices, tree: Tree, scored: Scored) -> tuple[Tensor, _Moves]:
@@ -103,7 +105,8 @@ def _find_paths(slots: Slots, given: Indices, tree: Tree, scored: Scored) -> tup
 
 def _move_tokens(slots: Slots, moves: _Moves) -> tuple[Tensor, Tensor]:
     """Move the nodes' tokens. Returns the cache rows that their KV must move from, and to."""
-    known = slots.lengths[moves.slot]
+    known = slots.take(slots.lengths, moves.slot)
     sources, destinations = known + moves.node, known + moves.level
-    slots.tokens[moves.slot, destinations] = slots.tokens[moves.slot, sources]
+    tokens, slot, old, new = slots.for_indexing(slots.tokens, moves.slot, sources, destinations)
+    tokens[slot, new] = tokens[slot, old]
     return slots.cache_rows(moves.slot, sources), slots.cache_rows(moves.slot, destinations)

@@ -67,7 +67,7 @@ class Verifier:
         return slots.run(self._section, shape, arrays, tensors, model=self._target, needs_host=needs_host)
 
     def _section(self, slots: Slots, shape: _Shape, given: Indices) -> Verified:
-        starts = slots.computed[given.slot]
+        starts = slots.take(slots.computed, given.slot)
         window = slots.window_from(starts, shape.window, given)
         if self._target.spec.recurrence:
             window = with_recurrent_rows(window, given.slot, starts + given.num_tokens)

@@ -33,6 +33,10 @@ constexpr Index entry_bytes(Type type, Index head_dim) {
     return type == Type::int8 ? groups * kKeyGroup + (groups + 1) / 2 * 4 : head_dim * element_bytes(type);
 }
 
+// The largest head_dim whose int8 entries have this size. The smaller ones have the same layout.
+// Each group takes two bytes for its scale, and the padding after those is less than a group.
+constexpr Index int8_head_dim(Index bytes) { return bytes / (kKeyGroup + 2) * kKeyGroup; }
+
 // Copies one entry of every KV head from a cache row to another.
 inline void move_entry(const Cache& cache, Index num_kv_heads, Index head_dim, Index source, Index destination) {
     const Index size = cache.block_size, half = size * entry_bytes(cache.type, head_dim);

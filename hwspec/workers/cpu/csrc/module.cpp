@@ -22,9 +22,7 @@ Index int8_entry_bytes(Index head_dim) { return entry_bytes(Type::int8, head_dim
 void move_kv(const py::array& array, const std::vector<Index>& sources, const std::vector<Index>& destinations) {
     require(sources.size() == destinations.size(), "each source needs a destination");
     require(array.ndim() == 5, "the cache must have five dimensions");
-    Index head_dim = array.shape(4);
-    // An int8 entry has scales too. Any head_dim with as many groups gives the same layout.
-    while (array.itemsize() == 1 && head_dim > 1 && int8_entry_bytes(head_dim) > array.shape(4)) --head_dim;
+    const Index head_dim = array.itemsize() == 1 ? int8_head_dim(array.shape(4)) : array.shape(4);
     const Cache cache = checked_cache(array, kAny, head_dim);
     for (std::size_t i = 0; i < sources.size(); ++i) {
         require(sources[i] >= 0 && destinations[i] >= 0, "cache rows must not be negative");

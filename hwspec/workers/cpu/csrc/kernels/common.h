@@ -1,6 +1,8 @@
 // Number types, vector maths and task launching for all kernels.
 
 constexpr Index kLine = 64;  // bytes in a cache line
+// The outputs of a panel and the inputs of a chunk, which formats.h describes. A step is four inputs.
+constexpr int kPanel = 2 * kLanes, kChunk = 32, kSteps = kChunk / 4;
 
 // For data that comes from memory.
 HWSPEC_INLINE void prefetch(const void* address) {

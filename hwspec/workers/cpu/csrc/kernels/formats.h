@@ -7,7 +7,7 @@
 //   kWeightBytes, pack, unpack   one chunk of one panel, to and from floats as [kChunk][kPanel]
 //   kInputBytes, stage           one chunk of one token, in the form that `accumulate` reads
 //   kRows, accumulate            adds one chunk's products for up to kRows tokens, in input order
-//   add_step                     the same for a step of one panel; only bfloat16 needs it, for `CodedFormat`
+//   add_step                     the same for a step of one panel; only the formats of floats have it
 //   kTwoPanelRows                the most tokens for which it should take two panels at once
 
 // One input's weights for a panel.
@@ -34,6 +34,21 @@ HWSPEC_INLINE void load_pair(const BFloat16* from, Floats& low, Floats& high) {
 
 HWSPEC_INLINE void store_pair(BFloat16* to, Floats low, Floats high) {
     write(to, to_bfloat16(low) | to_bfloat16(high) << 16);
+}
+
+// `accumulate` for a format W that has `add_step`.
+template <class W, int Rows, int Panels>
+HWSPEC_INLINE void add_steps(Floats (&sums)[Rows][2 * Panels], const char* chunk, Index second_panel,
+                             const char* staged, Prefetcher ahead) {
+    HWSPEC_NO_UNROLL
+    for (int step = 0; step < kSteps; ++step, chunk += W::kWeightBytes / kSteps, staged += W::kInputBytes / kSteps) {
+        HWSPEC_UNROLL
+        for (int p = 0; p < Panels; ++p) {
+            ahead.fetch_all<W::kWeightBytes, Panels>(p);
+            W::template add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
+        }
+        ahead.next_step<W::kWeightBytes, Panels>();
+    }
 }
 
 template <class T>
@@ -63,15 +78,7 @@ struct FloatFormat {
     template <int Rows, int Panels>
     static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
-        HWSPEC_NO_UNROLL
-        for (int step = 0; step < kSteps; ++step, chunk += kWeightBytes / kSteps, staged += kInputBytes / kSteps) {
-            HWSPEC_UNROLL
-            for (int p = 0; p < Panels; ++p) {
-                ahead.fetch_all<kWeightBytes, Panels>(p);
-                add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
-            }
-            ahead.next_step<kWeightBytes, Panels>();
-        }
+        add_steps<FloatFormat, Rows, Panels>(sums, chunk, second_panel, staged, ahead);
     }
 
     // Adds the products of one step of one panel. `staged` is at that step too.

@@ -3,10 +3,6 @@
 // A core keeps more reads in flight on several streams than on one. Each panel of a product is a stream. Where that
 // gives too few, the product works through one span of a panel while it fetches the next, as parts side by side.
 
-constexpr int kPanel = 2 * kLanes;
-constexpr int kChunk = 32;
-constexpr int kSteps = kChunk / 4;  // a step is four inputs
-
 // Each stream costs some fetches that find their line there already. A product of one panel has many tokens and is
 // short of arithmetic, so it gets no more than each of two would.
 constexpr int streams_for_each(int panels) { return std::clamp(kTuning.streams / panels, 1, 4); }
@@ -30,8 +26,8 @@ struct Prefetcher {
         }
     }
 
-    // The same in a loop that is not unrolled, where those addresses would take long to compute. Here every stream has a
-    // turn in each step. Call `next_step` after the last panel.
+    // The same in a loop that is not unrolled, where those addresses would take long to compute. Here every stream has
+    // a turn in each step. Call `next_step` after the last panel.
     template <Index ChunkBytes, int Panels>
     HWSPEC_INLINE void fetch_all(int panel) const {
         constexpr int kStreams = streams_for_each(Panels);

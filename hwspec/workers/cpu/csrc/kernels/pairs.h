@@ -34,15 +34,7 @@ struct BFloat16Format {
     template <int Rows, int Panels>
     static HWSPEC_INLINE void accumulate(Floats (&sums)[Rows][2 * Panels], const char* chunk, int, Index second_panel,
                                          const char* staged, Prefetcher ahead) {
-        HWSPEC_NO_UNROLL
-        for (int step = 0; step < kSteps; ++step, chunk += kWeightBytes / kSteps, staged += kInputBytes / kSteps) {
-            HWSPEC_UNROLL
-            for (int p = 0; p < Panels; ++p) {
-                ahead.fetch_all<kWeightBytes, Panels>(p);
-                add_step<Rows, Panels>(sums, p, chunk + p * second_panel, staged);
-            }
-            ahead.next_step<kWeightBytes, Panels>();
-        }
+        add_steps<BFloat16Format, Rows, Panels>(sums, chunk, second_panel, staged, ahead);
     }
 
     template <int Rows, int Panels>
