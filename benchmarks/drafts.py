@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from benchmarks.llama_cpp.__main__ import existing, positive
+from benchmarks.arguments import existing, positive
 from benchmarks.ratios import decode_seconds, in_turn, report, same_tokens
 from hwspec import LLM, RequestOutput, SamplingParams
 from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS

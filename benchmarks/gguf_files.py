@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.llama_cpp.__main__ import existing, positive
+from benchmarks.arguments import existing, positive
 from benchmarks.llama_cpp.divergence import CHUNK, divergence, logprobs, perplexity, read_chunks
 from benchmarks.llama_cpp.engines import LlamaServer, run_hwspec
 from benchmarks.llama_cpp.inputs import LONG_TEXT

@@ -10,8 +10,8 @@ import argparse
 from pathlib import Path
 
 from benchmarks import drafts, experts, gguf_files, startup
+from benchmarks.arguments import existing
 from benchmarks.llama_cpp import __main__ as llama_cpp
-from benchmarks.llama_cpp.__main__ import existing
 from benchmarks.llama_cpp.inputs import PRECISIONS
 
 SIZES = {"max-tokens": 48, "short-tokens": 6, "batch-tokens": 24, "sweep-prompts": 1, "kl-chunks": 2, "rounds": 3}

@@ -20,6 +20,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from benchmarks.arguments import built_checkout
 from benchmarks.ratios import in_turn, report
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -43,7 +44,7 @@ def measure(rounds: int, baseline: Path | None = None) -> dict[str, list[float]]
     )
     if baseline:
         run_in = partial(_first_byte, _generating(LARGE, "--speculative-model", SMALL))
-        runs = {"with draft": partial(run_in, CHECKOUT), "baseline with draft": partial(run_in, baseline.resolve())}
+        runs = {"with draft": partial(run_in, CHECKOUT), "baseline with draft": partial(run_in, baseline)}
         seconds |= _interleaved(runs, rounds)
     return seconds
 
@@ -128,12 +129,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The models must be in the Hugging Face cache.")
     parser.add_argument("--rounds", type=int, choices=range(1, 101), default=7, metavar="N")
     parser.add_argument(
-        "--baseline", type=Path, metavar="FOLDER", help="a built checkout to compare with, on the 1.7B with its draft"
+        "--baseline", type=built_checkout, metavar="FOLDER", help="to compare with, on the 1.7B with its draft"
     )
     options = parser.parse_args(arguments)
-    # Python would otherwise fall back to the installed hwspec, and compare it with itself.
-    if options.baseline and not (options.baseline / "hwspec" / "__main__.py").is_file():
-        parser.error(f"{options.baseline} is not a checkout of hwspec")
     return 0 if meets_goals(measure(options.rounds, options.baseline)) else 1
 
 

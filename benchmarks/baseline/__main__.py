@@ -7,10 +7,9 @@ must be the same.
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
+from benchmarks.arguments import built_checkout, existing, positive
 from benchmarks.baseline.measures import MEASURES, Comparer
-from benchmarks.llama_cpp.__main__ import existing, positive
 from benchmarks.llama_cpp.inputs import PRECISIONS
 from hwspec.workers.host import usable_cores
 
@@ -18,7 +17,7 @@ from hwspec.workers.host import usable_cores
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.baseline", description=__doc__)
     add, names = parser.add_argument, [precision.name for precision in PRECISIONS]
-    add("baseline", type=existing, metavar="FOLDER")
+    add("baseline", type=built_checkout, metavar="FOLDER")
     add("--measures", nargs="+", choices=MEASURES, default=MEASURES)
     add("--precisions", nargs="+", choices=names, default=names, help="16-bit takes the model as it is stored")
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
@@ -31,11 +30,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--llama-bin", type=existing, help="adds llama.cpp to prefill, at each precision that has a GGUF file")
     for precision in PRECISIONS:
         add(precision.flag, dest=precision.name, type=existing, metavar="GGUF")
-    options = parser.parse_args(arguments)
-    # Python would otherwise fall back to the installed hwspec, and compare it with itself.
-    if not any(Path(options.baseline, "hwspec/workers/cpu").glob("_kernels*.so")):
-        parser.error(f"{options.baseline} is not a checkout of hwspec with its kernels built in place")
-    return options
+    return parser.parse_args(arguments)
 
 
 def main(arguments: list[str] | None = None) -> None:

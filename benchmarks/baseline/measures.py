@@ -89,9 +89,8 @@ class Comparer:
         prompts, tokens = [long_prompt(self._tokenizer, LONG_CONTEXT)], self._options.max_tokens
         with self._engine(CHECKOUT, kv_cache_dtype="int8") as with_int8:
             engines = self._ours, with_int8, self._theirs
-            for engine in engines:  # This caches the prompt for the draft too.
-                engine.run(prompts, max_tokens=PLAIN_TOKENS)
             runs = [partial(engine.run, prompts, max_tokens=tokens, min_tokens=tokens) for engine in engines]
+            in_turn(runs, 0)  # This caches the prompt. A draft model would skip it for a shorter answer.
             rounds = [in_turn(runs, index) for index in range(self._options.rounds)]
             _require_same(rounds[0][1].token_ids, runs[1](speculative=False).token_ids)
         _require_same(rounds[0][0].token_ids, rounds[0][2].token_ids)

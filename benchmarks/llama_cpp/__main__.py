@@ -12,6 +12,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from benchmarks.arguments import existing, positive
 from benchmarks.llama_cpp.divergence import divergences
 from benchmarks.llama_cpp.engines import llama_version
 from benchmarks.llama_cpp.inputs import PRECISIONS, UNQUANTIZED, Precision
@@ -36,18 +37,6 @@ COUNTS = {
     "long_context": (4000, "prompt tokens in long"),
     "kl_chunks": (4, "chunks of 512 tokens, of which 255 are scored"),
 }
-
-
-def existing(text: str) -> Path:
-    if not Path(text).exists():
-        raise argparse.ArgumentTypeError(f"{text} does not exist")
-    return Path(text).absolute()
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:

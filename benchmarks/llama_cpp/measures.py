@@ -111,7 +111,7 @@ class Contest:
             return
         prompt, tokens = [long_prompt(self.llm.get_tokenizer(), self.options.long_context)], self.options.batch_tokens
         runs: dict[str, Callable[..., Timing]] = {OURS: partial(run_hwspec, self.llm, exactly=True)}
-        runs[OURS](prompt, 2)
+        runs[OURS](prompt, tokens)  # This caches the prompt. A draft model would skip it for a shorter answer.
         flash = self._best_flags().removesuffix(NO_FLASH)
         with ExitStack() as stack:
             for best in (flash, flash + NO_FLASH):
