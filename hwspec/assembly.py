@@ -46,8 +46,9 @@ def assemble(model: str, options: Mapping[str, Any]) -> tuple[BaseExecutor, Engi
     options = vllm_options.without_no_ops(options, vllm_options.OF_LLM)
     known = [*WorkerConfig.names(), *EngineConfig.names(), *ExecutorConfig.names(), *_OWN_OPTIONS]
     known += ImageConfig.names()  # The caller has taken these out. They are here so that a typo gets its suggestion.
-    if misplaced := [name for name in options if name in SpeculationConfig.names()]:
-        raise InvalidInputError(f"{misplaced[0]!r} is a key of speculative_config, not an option of LLM")
+    for name in options:
+        if name not in known and (outer := option_with_key(name)):
+            raise InvalidInputError(f"{name!r} is a key of {outer}, not an option of LLM")
     refuse_unknown(options, known, "LLM")
     engine_config = EngineConfig(**_pick(options, EngineConfig.names()))
     check_parsers(engine_config)
@@ -57,6 +58,13 @@ def assemble(model: str, options: Mapping[str, Any]) -> tuple[BaseExecutor, Engi
     if executor_config.uses_ray:
         return _on_ray(config, device, speculative, executor_config), engine_config
     return LocalExecutor(with_speculation(choose_backend(device)(config), speculative)), engine_config
+
+
+def option_with_key(name: str) -> str | None:
+    """The option of `LLM` whose dict takes this key, which users may mistake for an option of its own."""
+    if name in SpeculationConfig.names():
+        return "speculative_config"
+    return "device_options" if name in load_backend("cpu").device_option_names else None
 
 
 def _on_ray(config: WorkerConfig, device: str, speculative: object, options: ExecutorConfig) -> BaseExecutor:

@@ -81,6 +81,7 @@ def test_a_bad_prompt_is_named_before_anything_runs(make_llm, target, prompt, pa
     [
         ({"max_model_length": 5}, "did you mean 'max_model_len'"),
         ({"num_speculative_tokens": 3}, "is a key of speculative_config"),
+        ({"compress_weights": False}, "is a key of device_options"),
         ({"enable_lora": True}, "vLLM's option 'enable_lora' is not supported"),
         ({"max_model_len": 257}, "exceeds the 256 positions"),
         ({"dtype": "int3"}, "dtype must be one of"),

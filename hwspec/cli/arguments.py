@@ -134,4 +134,4 @@ def json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        return text
+        return {"True": True, "False": False}.get(text, text)

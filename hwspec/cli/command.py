@@ -40,6 +40,7 @@ class Command(TyperCommand):
         spellings = self._spellings()
         arguments = sort_arguments(args, spellings)
         if arguments.unknown:  # typer shows the help for --help, and suggests a flag for anything else
+            _refuse_keys_as_flags(arguments.unknown, spellings)
             super().parse_args(ctx, [*arguments.unknown])
             raise InvalidInputError(f"write each flag and its value apart, not as {arguments.unknown[0]}")
         if paths := arguments.values.pop(_CONFIG, None):
@@ -110,6 +111,18 @@ class Command(TyperCommand):
             return False
         takes_prompts = any(parameter.nargs == -1 for parameter in self.params)
         return not takes_prompts or _looks_like_model(positional[0])
+
+
+def _refuse_keys_as_flags(words: list[str], spellings: Mapping[str, Spelling]) -> None:
+    """For --topk, typer would suggest --top-k, which changes the text."""
+    if {"-h", "--help"} & set(words):
+        return
+    from hwspec.assembly import option_with_key  # This imports torch, which help does without.
+
+    for word in words:
+        key = word.partition("=")[0].lstrip("-").removeprefix("no-").replace("-", "_")
+        if (outer := option_with_key(key)) and (flag := spelling_of(outer)) in spellings:
+            raise InvalidInputError(f"{key!r} is a key of {flag}; write {flag}.{key} VALUE")
 
 
 def _looks_like_model(word: str) -> bool:

@@ -47,7 +47,8 @@ def collecting_rarely() -> Iterator[None]:
 
 def announce(model: str, llm: Frontend) -> None:
     info = llm.describe()
-    line = f"{model} ({info.config.quantization or info.dtype}) on {info.device}"
+    cache = "" if info.config.kv_cache_dtype == "auto" else f", {info.config.kv_cache_dtype} KV cache"
+    line = f"{model} ({info.config.quantization or info.dtype}{cache}) on {info.device}"
     if info.tensor_parallel_size > 1:
         line += f", {info.tensor_parallel_size} ranks"
     if speculation := info.speculation:

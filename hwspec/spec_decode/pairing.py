@@ -34,8 +34,8 @@ def make_draft_worker(
     settings = {name: getattr(target.config, name) for name in inherited}
     if backend is type(target):
         settings["device_options"] = target.config.device_options
-    if target.config.kv_cache_dtype in backend.kv_cache_dtypes:
-        settings["kv_cache_dtype"] = target.config.kv_cache_dtype
+    if options.get("kv_cache_dtype") is None and target.config.kv_cache_dtype in backend.kv_cache_dtypes:
+        options["kv_cache_dtype"] = target.config.kv_cache_dtype
     settings["quantization"] = backend.draft_quantization() if quantization == "auto" else quantization
     return backend(WorkerConfig(model, **settings | options))
 

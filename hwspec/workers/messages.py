@@ -121,7 +121,7 @@ class WorkResult:
     # The accepted draft, then the target's bonus token. That is -1 if the logits were not numbers, or `NO_TOKEN_LEFT`.
     token_ids: list[int]
     draft_width: int = 0  # the draft tokens that were scored
-    num_drafted: int = 0  # those of them that were real
+    num_drafted: int = 0  # those of them that were real, without leaves
     free_source: int | None = None  # which free source gave the draft; None for the main source
     num_draft_computed: int = 0  # leading tokens that now have draft KV
     logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`

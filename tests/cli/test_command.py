@@ -97,6 +97,7 @@ def part(got, expected):
             "m --max-model-len 32K --max-num-batched-tokens 4.1k",
             {"max_model_len": 32768, "max_num_batched_tokens": 4100},
         ),
+        ("m --device-options.compress_weights False", {"device_options": {"compress_weights": False}}),
         ("m --max-model-len auto", {"max_model_len": None}),
         ("m --max-model-len -1", {"max_model_len": None}),
         (
@@ -115,6 +116,8 @@ def test_flags_may_be_spelled_as_for_vllm(parsed, line, expected):
     [
         ("m --port", "--port needs a value"),
         ("m --top_pp 1", "--top-p"),
+        ("m --topk=2", "write --speculative-config.topk VALUE"),
+        ("m --no-compress-weights", "write --device-options.compress_weights VALUE"),
         ("m --top-p.x 1", "--top-p.x"),
         ("m --enforce-eager=false", "does not take a value"),
         ("m -qint8", "-qint8"),

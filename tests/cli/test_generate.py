@@ -20,6 +20,10 @@ def text_of(llm, prompt):
     return llm.generate(prompt, PARAMS)[0].outputs[0].text
 
 
+def test_a_cache_that_changes_the_logits_is_announced(cli, target):
+    assert ", int8 KV cache) on cpu" in cli("generate", target, "Hello", "--kv-cache-dtype", "int8", *GREEDY).err
+
+
 def test_text_goes_to_stdout_and_the_rest_to_stderr(cli, llm, target, draft):
     run = cli("generate", target, "Hello", "--speculative-model", draft, "--num-speculative-tokens", "3", *GREEDY)
     assert (run.status, run.out) == (0, text_of(llm, "Hello") + "\n")

@@ -46,6 +46,14 @@ def test_leaves_save_steps_and_change_nothing(make_llm, plain, draft, settings):
     assert steps[1] < steps[0]
 
 
+def test_leaves_do_not_lower_the_acceptance_rate(make_llm, target):
+    llm = make_llm(speculative_config={"model": target, "quantization": None})
+    policy = priced(llm)
+    llm.generate(PROMPTS[0], greedy(max_tokens=20, **FEW))
+    assert any(each.num_leaves for each in policy.results)
+    assert llm.stats().acceptance_rate == 1
+
+
 def test_each_leaf_is_one_of_the_drafts_next_choices_on_its_level(make_llm, target, draft):
     """Against transformers in every step, so the draft's KV after an accepted leaf is checked too."""
     spy, model = SpyWithTrees(WorkerConfig(target)), tiny.perturbed(tiny.make_model())

@@ -79,7 +79,7 @@ class PendingResult:
                     sequence_id=sequence.sequence_id,
                     token_ids=tokens[kept],
                     draft_width=max(self.num_scored[index] - 1, 0),
-                    num_drafted=drafted[index] + self.num_leaves[index],
+                    num_drafted=drafted[index],
                     num_leaves=self.num_leaves[index],
                     accepted_leaves=self.accepted_leaves[index],
                     free_source=self.free_sources[index],

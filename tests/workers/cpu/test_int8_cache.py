@@ -106,7 +106,9 @@ def test_a_block_takes_the_bytes_that_are_reported(target):
     assert sum(cache.nbytes for cache in worker.caches) == 3 * worker.describe().block_bytes
 
 
-@pytest.mark.parametrize(("own", "expected"), [({}, "int8"), ({"kv_cache_dtype": "auto"}, "auto")])
+@pytest.mark.parametrize(
+    ("own", "expected"), [({}, "int8"), ({"kv_cache_dtype": None}, "int8"), ({"kv_cache_dtype": "auto"}, "auto")]
+)
 def test_a_draft_takes_the_targets_cache_type_unless_it_has_its_own(make_llm, draft, own, expected):
     llm = make_llm(kv_cache_dtype="int8", speculative_config={"model": draft, **own})
     assert llm.describe().speculation.draft.config.kv_cache_dtype == expected
