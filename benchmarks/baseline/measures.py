@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.baseline.processes import Answer, EngineProcess, Tokens
 from benchmarks.llama_cpp.engines import LlamaServer
 from benchmarks.llama_cpp.inputs import Precision, chat_tokens, long_prompt
-from benchmarks.llama_cpp.measures import BATCH, PLAINS, PREFILL_TOKENS
+from benchmarks.llama_cpp.measures import BATCH, LONG_WARM_UP, PLAINS, PREFILL_TOKENS
 from benchmarks.ratios import in_turn, report
 from hwspec import WorkerConfig
 from hwspec.bench.builtin_prompts import BUILTIN_PROMPTS
@@ -90,7 +90,8 @@ class Comparer:
         with self._engine(CHECKOUT, kv_cache_dtype="int8") as with_int8:
             engines = self._ours, with_int8, self._theirs
             runs = [partial(engine.run, prompts, max_tokens=tokens, min_tokens=tokens) for engine in engines]
-            in_turn(runs, 0)  # This caches the prompt. A draft model would skip it for a shorter answer.
+            for run in runs:
+                run(max_tokens=LONG_WARM_UP, min_tokens=LONG_WARM_UP)
             rounds = [in_turn(runs, index) for index in range(self._options.rounds)]
             _require_same(rounds[0][1].token_ids, runs[1](speculative=False).token_ids)
         _require_same(rounds[0][0].token_ids, rounds[0][2].token_ids)

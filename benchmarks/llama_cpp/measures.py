@@ -19,6 +19,8 @@ from hwspec.bench.workload import tokenized_prompts
 
 BATCH = 8
 PREFILL_TOKENS = 512
+# New tokens in the run that caches a long prompt. For a short answer, hwspec's draft model would not read the prompt.
+LONG_WARM_UP = 256
 PLAIN = "--spec-type none"
 NO_FLASH = " --flash-attn off"  # on a CPU, either setting can be the faster
 PLAINS = [PLAIN, PLAIN + NO_FLASH]
@@ -111,7 +113,7 @@ class Contest:
             return
         prompt, tokens = [long_prompt(self.llm.get_tokenizer(), self.options.long_context)], self.options.batch_tokens
         runs: dict[str, Callable[..., Timing]] = {OURS: partial(run_hwspec, self.llm, exactly=True)}
-        runs[OURS](prompt, tokens)  # This caches the prompt. A draft model would skip it for a shorter answer.
+        runs[OURS](prompt, min(LONG_WARM_UP, self.llm.describe().max_model_len - len(prompt[0])))
         flash = self._best_flags().removesuffix(NO_FLASH)
         with ExitStack() as stack:
             for best in (flash, flash + NO_FLASH):
