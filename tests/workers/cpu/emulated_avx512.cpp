@@ -8,6 +8,7 @@
 #undef HWSPEC_END_TARGET
 #define HWSPEC_BEGIN_TARGET(features)
 #define HWSPEC_END_TARGET
+#define HWSPEC_NO_ASSEMBLY
 
 // With every emulated intrinsic copied into every kernel, compiling would take three times as long.
 #undef HWSPEC_INLINE

@@ -36,6 +36,15 @@ HWSPEC_INLINE void store_pair(BFloat16* to, Floats low, Floats high) {
     write(to, to_bfloat16(low) | to_bfloat16(high) << 16);
 }
 
+// With several panels, the compiler's own choice of registers is faster.
+template <int Panels>
+HWSPEC_INLINE Floats tile_mul_add(Floats a, Floats b, Floats c) {
+#if defined(HWSPEC_MUL_ADD_IN_PLACE)
+    if constexpr (Panels == 1) return mul_add_in_place(a, b, c);
+#endif
+    return mul_add(a, b, c);
+}
+
 // `accumulate` for a format W that has `add_step`.
 template <class W, int Rows, int Panels>
 HWSPEC_INLINE void add_steps(Floats (&sums)[Rows][2 * Panels], const char* chunk, Index second_panel,
@@ -94,8 +103,8 @@ struct FloatFormat {
             HWSPEC_UNROLL
             for (int r = 0; r < Rows; ++r) {
                 const Floats input = splat(read<float>(staged + r * kInputBytes + k * sizeof(float)));
-                sums[r][2 * panel] = mul_add(input, low, sums[r][2 * panel]);
-                sums[r][2 * panel + 1] = mul_add(input, high, sums[r][2 * panel + 1]);
+                sums[r][2 * panel] = tile_mul_add<Panels>(input, low, sums[r][2 * panel]);
+                sums[r][2 * panel + 1] = tile_mul_add<Panels>(input, high, sums[r][2 * panel + 1]);
             }
         }
     }

@@ -7,6 +7,16 @@ constexpr int kLanes = 16, kRegisters = 32;
 constexpr __mmask16 kAll = 0xFFFF;
 
 HWSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Given intrinsics, GCC moves a tile's sums from register to register, and on Intel each move takes a product's turn.
+#if !defined(HWSPEC_NO_ASSEMBLY)
+#define HWSPEC_MUL_ADD_IN_PLACE
+HWSPEC_INLINE Floats mul_add_in_place(Floats a, Floats b, Floats c) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+}
+#endif
+
 HWSPEC_INLINE bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0; }
 
 HWSPEC_INLINE Words load_high_shorts(const void* from) {
